@@ -1,0 +1,125 @@
+"""Every error that can cross the wire. Each is also the builtin that a NumPy user would catch."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+_BY_CODE: dict[str, type["TeletensorError"]] = {}
+
+
+class TeletensorError(Exception):
+    """Base of all teletensor errors.
+
+    `code` is a stable name for the kind of error, and `op` names the op that failed, if one did.
+    """
+
+    code: ClassVar[str] = "internal"
+
+    def __init__(self, message: str, op: str | None = None, site: int | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.op = op
+        # The sender's number for the place that issued the op, and that place once it is looked up.
+        self.site = site
+        self.location: str | None = None
+
+    def __init_subclass__(cls) -> None:
+        _BY_CODE.setdefault(cls.code, cls)
+
+    def __str__(self) -> str:
+        text = f"{self.op}: {self.message}" if self.op else self.message
+        return f"{text} ({self.location})" if self.location else text
+
+
+class InternalError(TeletensorError, RuntimeError):
+    code = "internal"
+
+
+class MalformedError(TeletensorError, ValueError):
+    code = "malformed"
+
+
+class ArgumentError(TeletensorError, ValueError):
+    code = "invalid_argument"
+
+
+class AxisError(ArgumentError, IndexError):
+    code = "invalid_axis"
+
+
+class ScalarOverflowError(ArgumentError, OverflowError):
+    code = "overflow"
+
+
+class DTypeError(TeletensorError, TypeError):
+    code = "invalid_type"
+
+
+class OutOfRangeError(TeletensorError, IndexError):
+    code = "index_out_of_range"
+
+
+class UnknownOpError(TeletensorError, ValueError):
+    code = "unknown_op"
+
+
+class NotFoundError(TeletensorError, ValueError):
+    code = "not_found"
+
+
+class TooLargeError(TeletensorError, ValueError):
+    code = "too_large"
+
+
+class MediaTypeError(TeletensorError, ValueError):
+    code = "unsupported_media_type"
+
+
+class OutOfMemoryError(TeletensorError, MemoryError):
+    code = "out_of_memory"
+
+
+class UnavailableError(TeletensorError, ConnectionError):
+    code = "unavailable"
+
+
+class VersionError(TeletensorError, ConnectionError):
+    code = "version_mismatch"
+
+
+class SessionEndedError(TeletensorError, ConnectionError):
+    code = "session_ended"
+
+
+class ServerRestartedError(SessionEndedError):
+    code = "server_restarted"
+
+
+def error_to_wire(error: TeletensorError) -> dict[str, Any]:
+    return {"code": error.code, "message": error.message, "op": error.op, "site": error.site}
+
+
+def error_from_wire(fields: Mapping[str, Any]) -> TeletensorError:
+    """Rebuild an error. A code from a newer peer becomes the base class."""
+    kind = _BY_CODE.get(fields.get("code", ""), TeletensorError)
+    return kind(str(fields.get("message")), fields.get("op"), fields.get("site"))
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+_SHORT.maxlevel = 3
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: quoted, on one line, and short however large it is."""
+    try:
+        return _SHORT.repr(value)
+    except ValueError:  # an integer with too many digits to print
+        return f"a huge {type(value).__name__}"
+
+
+def format_bytes(count: int) -> str:
+    for power, unit in ((50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >= 1 << power:
+            return f"{count / (1 << power):.1f} {unit}"
+    return f"{count} bytes"

@@ -1,0 +1,36 @@
+"""What both ends of a gRPC connection share: channel options, and the `Frame` message without copies."""
+
+from .errors import MalformedError
+from .wire import MAX_FRAME_BYTES, Frame
+
+SERVICE = "teletensor.v1.TensorService"
+# Trailing metadata that carries an error's stable code.
+CODE_TRAILER = "teletensor-code"
+
+TRANSFER_OPTIONS: list[tuple[str, int | str]] = [
+    ("grpc.http2.max_frame_size", MAX_FRAME_BYTES),
+]
+
+_CONTENT_TAG = 0x0A  # field 1, length-delimited
+
+
+def serialize_frame(frame: Frame) -> bytes:
+    """The protobuf encoding of `Frame`. The generated class would copy each chunk twice more."""
+    header, data = frame
+    prefix = [_CONTENT_TAG]
+    length = len(header) + len(data)
+    while length > 0x7F:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    return b"".join((bytes((*prefix, length)), header, data))
+
+
+def frame_content(message: bytes) -> memoryview:
+    """The content of a serialized `Frame`, in place."""
+    if message and message[0] == _CONTENT_TAG:
+        length = 0
+        for position, byte in enumerate(message[1:6]):
+            length |= (byte & 0x7F) << 7 * position
+            if byte < 0x80:
+                return memoryview(message)[position + 2 : position + 2 + length]
+    raise MalformedError("the message is not a Frame with content")

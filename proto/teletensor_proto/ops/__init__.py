@@ -1,0 +1,21 @@
+"""The op table, a file for each family. Importing a family enters its ops in `OPS`."""
+
+from . import creation, elementwise, indexing, linalg, manipulation, nn, reduction
+from .table import OPS, Call, Effect, IndexLimit, Op, Operand, find_op
+
+__all__ = [
+    "OPS",
+    "Call",
+    "Effect",
+    "IndexLimit",
+    "Op",
+    "Operand",
+    "creation",
+    "elementwise",
+    "find_op",
+    "indexing",
+    "linalg",
+    "manipulation",
+    "nn",
+    "reduction",
+]

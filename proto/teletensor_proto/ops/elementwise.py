@@ -1,0 +1,157 @@
+"""Ops that compute each element from the elements at the same place. All of them fuse."""
+
+from collections.abc import Callable, Sequence
+
+from .. import dtypes
+from ..dtypes import ANY, BITS, BOOL, FLOATING, NUMERIC, ORDERED, REAL, REAL_FLOATING, Category, DType, Kind
+from ..errors import DTypeError
+from ..layout import Spec, broadcast_shapes, dense
+from . import params
+from .table import Call, Effect, Op, Operand
+
+_NAMES = {1: ("x",), 2: ("x1|scalar", "x2|scalar")}
+_FLOAT_DTYPE = {"float_dtype": params.FLOAT_DTYPE}
+
+
+def promoted(operands: Sequence[Operand], float_dtype: str) -> DType:
+    tensors = [operand.dtype for operand in operands if isinstance(operand, Spec)]
+    scalars = [operand for operand in operands if isinstance(operand, type)]
+    return dtypes.result_type(tensors, scalars, dtypes.as_dtype(float_dtype))
+
+
+def as_floating(dtype: DType, float_dtype: str) -> DType:
+    return dtype if dtypes.kind_of(dtype) >= Kind.FLOAT else dtypes.as_dtype(float_dtype)
+
+
+def _call(device: str, operands: Sequence[Operand], inputs: tuple[DType, ...], result: DType) -> Call:
+    shapes = [operand.shape for operand in operands if isinstance(operand, Spec)]
+    if not shapes:
+        raise DTypeError("at least one operand must be a tensor")
+    output = dense(broadcast_shapes(*shapes), result, device)
+    return Call(Effect.ELEMENTWISE, (output,), output.size, inputs)
+
+
+def _arithmetic(
+    name: str, arity: int, accepts: Category, summary: str, result: Callable[[DType], DType] = lambda d: d
+) -> Op:
+    """An op that computes in its operands' promoted dtype. One that needs floats converts integers."""
+
+    def rule(device: str, *operands: Operand, float_dtype: str) -> Call:
+        dtype = promoted(operands, float_dtype)
+        if Kind.INTEGER not in accepts.kinds:
+            dtype = as_floating(dtype, float_dtype)
+        accepts.require(dtype)
+        return _call(device, operands, (dtype,) * arity, result(dtype))
+
+    return Op(name, summary, _NAMES[arity], rule, _FLOAT_DTYPE)
+
+
+def _predicate(name: str, arity: int, accepts: Category, summary: str) -> Op:
+    def rule(device: str, *operands: Operand) -> Call:
+        # Integers meet a Python float in float64: no float comes out, so there is no reason to round them more.
+        dtype = promoted(operands, "float64")
+        accepts.require(dtype)
+        return _call(device, operands, (dtype,) * arity, BOOL)
+
+    return Op(name, summary, _NAMES[arity], rule)
+
+
+def _logical(name: str, arity: int, summary: str) -> Op:
+    def rule(device: str, *operands: Operand) -> Call:
+        return _call(device, operands, (BOOL,) * arity, BOOL)
+
+    return Op(name, summary, _NAMES[arity], rule)
+
+
+def _where(device: str, condition: Spec, x1: Operand, x2: Operand, *, float_dtype: str) -> Call:
+    dtype = promoted((x1, x2), float_dtype)
+    return _call(device, (condition, x1, x2), (BOOL, dtype, dtype), dtype)
+
+
+def _astype(device: str, x: Spec, *, dtype: str) -> Call:
+    target = dtypes.as_dtype(dtype)
+    dtypes.require_cast(x.dtype, target)
+    return _call(device, (x,), (x.dtype,), target)
+
+
+def _gelu(device: str, x: Spec, *, approximate: str, float_dtype: str) -> Call:
+    dtype = as_floating(x.dtype, float_dtype)
+    REAL_FLOATING.require(dtype)
+    call = _call(device, (x,), (dtype,), dtype)
+    call.kernel = "gelu_tanh" if approximate == "tanh" else "gelu"
+    return call
+
+
+ADD = _arithmetic("add", 2, NUMERIC, "x1 + x2")
+SUBTRACT = _arithmetic("subtract", 2, NUMERIC, "x1 - x2")
+MULTIPLY = _arithmetic("multiply", 2, NUMERIC, "x1 * x2")
+DIVIDE = _arithmetic("divide", 2, FLOATING, "x1 / x2")
+FLOOR_DIVIDE = _arithmetic("floor_divide", 2, REAL, "x1 / x2, rounded down")
+REMAINDER = _arithmetic("remainder", 2, REAL, "The remainder of floor_divide, with the sign of x2")
+POW = _arithmetic("pow", 2, NUMERIC, "x1 to the power x2")
+MAXIMUM = _arithmetic("maximum", 2, ORDERED, "The greater of x1 and x2; NaN if either is")
+MINIMUM = _arithmetic("minimum", 2, ORDERED, "The lesser of x1 and x2; NaN if either is")
+ATAN2 = _arithmetic("atan2", 2, REAL_FLOATING, "The angle of the point (x2, x1)")
+
+NEGATIVE = _arithmetic("negative", 1, NUMERIC, "-x")
+POSITIVE = _arithmetic("positive", 1, NUMERIC, "+x, a copy")
+ABS = _arithmetic("abs", 1, NUMERIC, "Absolute value", dtypes.real_dtype)
+SIGN = _arithmetic("sign", 1, NUMERIC, "x / abs(x), or 0 where x is 0")
+SQUARE = _arithmetic("square", 1, NUMERIC, "x * x")
+FLOOR = _arithmetic("floor", 1, REAL, "Round down")
+CEIL = _arithmetic("ceil", 1, REAL, "Round up")
+TRUNC = _arithmetic("trunc", 1, REAL, "Round toward zero")
+ROUND = _arithmetic("round", 1, NUMERIC, "Round to the nearest integer, halves to even")
+
+RECIPROCAL = _arithmetic("reciprocal", 1, FLOATING, "1 / x")
+SQRT = _arithmetic("sqrt", 1, FLOATING, "Square root")
+EXP = _arithmetic("exp", 1, FLOATING, "e to the power x")
+EXPM1 = _arithmetic("expm1", 1, FLOATING, "exp(x) - 1, accurate near 0")
+LOG = _arithmetic("log", 1, FLOATING, "Natural logarithm")
+LOG1P = _arithmetic("log1p", 1, FLOATING, "log(1 + x), accurate near 0")
+LOG2 = _arithmetic("log2", 1, FLOATING, "Logarithm to base 2")
+LOG10 = _arithmetic("log10", 1, FLOATING, "Logarithm to base 10")
+SIN = _arithmetic("sin", 1, FLOATING, "Sine")
+COS = _arithmetic("cos", 1, FLOATING, "Cosine")
+TAN = _arithmetic("tan", 1, FLOATING, "Tangent")
+ASIN = _arithmetic("asin", 1, FLOATING, "Inverse sine")
+ACOS = _arithmetic("acos", 1, FLOATING, "Inverse cosine")
+ATAN = _arithmetic("atan", 1, FLOATING, "Inverse tangent")
+SINH = _arithmetic("sinh", 1, FLOATING, "Hyperbolic sine")
+COSH = _arithmetic("cosh", 1, FLOATING, "Hyperbolic cosine")
+TANH = _arithmetic("tanh", 1, FLOATING, "Hyperbolic tangent")
+ASINH = _arithmetic("asinh", 1, FLOATING, "Inverse hyperbolic sine")
+ACOSH = _arithmetic("acosh", 1, FLOATING, "Inverse hyperbolic cosine")
+ATANH = _arithmetic("atanh", 1, FLOATING, "Inverse hyperbolic tangent")
+ERF = _arithmetic("erf", 1, REAL_FLOATING, "The error function")
+
+EQUAL = _predicate("equal", 2, ANY, "x1 == x2")
+NOT_EQUAL = _predicate("not_equal", 2, ANY, "x1 != x2")
+LESS = _predicate("less", 2, ORDERED, "x1 < x2")
+LESS_EQUAL = _predicate("less_equal", 2, ORDERED, "x1 <= x2")
+GREATER = _predicate("greater", 2, ORDERED, "x1 > x2")
+GREATER_EQUAL = _predicate("greater_equal", 2, ORDERED, "x1 >= x2")
+ISNAN = _predicate("isnan", 1, ANY, "Whether x is NaN")
+ISINF = _predicate("isinf", 1, ANY, "Whether x is infinite")
+ISFINITE = _predicate("isfinite", 1, ANY, "Whether x is neither NaN nor infinite")
+
+LOGICAL_AND = _logical("logical_and", 2, "Whether both are nonzero")
+LOGICAL_OR = _logical("logical_or", 2, "Whether either is nonzero")
+LOGICAL_XOR = _logical("logical_xor", 2, "Whether exactly one is nonzero")
+LOGICAL_NOT = _logical("logical_not", 1, "Whether x is zero")
+BITWISE_AND = _arithmetic("bitwise_and", 2, BITS, "x1 & x2")
+BITWISE_OR = _arithmetic("bitwise_or", 2, BITS, "x1 | x2")
+BITWISE_XOR = _arithmetic("bitwise_xor", 2, BITS, "x1 ^ x2")
+BITWISE_INVERT = _arithmetic("bitwise_invert", 1, BITS, "~x")
+
+WHERE = Op(
+    "where", "x1 where the condition is nonzero, else x2", ("condition", *_NAMES[2]), _where, _FLOAT_DTYPE
+)
+ASTYPE = Op("astype", "A copy in another dtype", ("x",), _astype, {"dtype": params.DTYPE})
+GELU = Op(
+    "gelu",
+    "x times the standard normal distribution function of x",
+    ("x",),
+    _gelu,
+    {"approximate": params.choice("none", "tanh"), **_FLOAT_DTYPE},
+)

@@ -1,0 +1,107 @@
+"""Ops that rearrange elements: views, copies and joins."""
+
+import math
+from collections.abc import Sequence
+
+from .. import dtypes
+from ..errors import ArgumentError
+from ..layout import (
+    Shape,
+    Spec,
+    broadcast_strides,
+    check_shape,
+    dense,
+    normalize_axes,
+    normalize_axis,
+    reshaped_strides,
+)
+from . import params
+from .table import Call, Effect, Op
+
+
+def _reshape(device: str, x: Spec, *, shape: Shape, copy: bool | None) -> Call:
+    asked = shape
+    if shape.count(-1) > 1:
+        raise ArgumentError(f"shape {shape} has more than one -1")
+    if -1 in shape:
+        known = math.prod(length for length in shape if length != -1)
+        if known == 0:
+            raise ArgumentError(f"the -1 in shape {shape} could be any length")
+        shape = tuple(x.size // abs(known) if length == -1 else length for length in shape)
+    check_shape(shape)
+    if math.prod(shape) != x.size:
+        raise ArgumentError(f"cannot reshape {x.shape}, which has {x.size} elements, to {asked}")
+    strides = None if copy else reshaped_strides(x, shape)
+    if strides is not None:
+        return Call(Effect.VIEW, (x.view(shape, strides, x.offset),))
+    if copy is False:
+        raise ArgumentError(f"this view of shape {x.shape} cannot become {shape} without a copy")
+    return Call(Effect.COMPUTE, (dense(shape, x.dtype, device),), x.size)
+
+
+def _permute_dims(device: str, x: Spec, *, axes: Shape) -> Call:
+    if len(axes) != len(x.shape):
+        raise ArgumentError(f"axes {axes} must name each axis of shape {x.shape} once")
+    order = normalize_axes(axes, len(x.shape))
+    view = x.view(tuple(x.shape[axis] for axis in order), tuple(x.strides[axis] for axis in order), x.offset)
+    return Call(Effect.VIEW, (view,))
+
+
+def _broadcast_to(device: str, x: Spec, *, shape: Shape) -> Call:
+    return Call(Effect.VIEW, (x.view(shape, broadcast_strides(x.shape, x.strides, shape), x.offset),))
+
+
+def _clone(device: str, x: Spec) -> Call:
+    return Call(Effect.CLONE, (dense(x.shape, x.dtype, device),), x.size, kernel="reshape")
+
+
+def _joined(device: str, tensors: Sequence[Spec], shape: Shape, axis: int | None) -> Call:
+    output = dense(shape, dtypes.result_type({x.dtype for x in tensors}, (), dtypes.FLOAT32), device)
+    return Call(Effect.COMPUTE, (output,), output.size, kernel_args={"axis": axis})
+
+
+def _concat(device: str, *tensors: Spec, axis: int | None) -> Call:
+    if axis is None:
+        return _joined(device, tensors, (sum(x.size for x in tensors),), None)
+    first = tensors[0].shape
+    axis = normalize_axis(axis, len(first))
+    before, after = first[:axis], first[axis + 1 :]
+    for x in tensors:
+        if len(x.shape) != len(first) or x.shape[:axis] != before or x.shape[axis + 1 :] != after:
+            raise ArgumentError(f"cannot join {first} and {x.shape} along axis {axis}: other axes differ")
+    return _joined(device, tensors, (*before, sum(x.shape[axis] for x in tensors), *after), axis)
+
+
+def _stack(device: str, *tensors: Spec, axis: int) -> Call:
+    first = tensors[0].shape
+    axis = normalize_axis(axis, len(first) + 1)
+    for x in tensors:
+        if x.shape != first:
+            raise ArgumentError(f"cannot stack {first} and {x.shape}: the shapes must be equal")
+    return _joined(device, tensors, (*first[:axis], len(tensors), *first[axis:]), axis)
+
+
+RESHAPE = Op(
+    "reshape",
+    "The same elements in another shape; a view where the strides allow",
+    ("x",),
+    _reshape,
+    {"shape": params.INTEGERS, "copy": params.FLAG.optional()},
+)
+PERMUTE_DIMS = Op(
+    "permute_dims", "A view with its axes reordered", ("x",), _permute_dims, {"axes": params.INTEGERS}
+)
+BROADCAST_TO = Op(
+    "broadcast_to", "A view that repeats x to fill a shape", ("x",), _broadcast_to, {"shape": params.INTEGERS}
+)
+CLONE = Op("clone", "A contiguous copy, made only when either side is written", ("x",), _clone)
+CONCAT = Op(
+    "concat",
+    "Join tensors along an axis, or flattened if the axis is null",
+    ("*tensors",),
+    _concat,
+    {"axis": params.INTEGER.optional().defaulting_to(0)},
+)
+STACK = Op(
+    "stack", "Join tensors along a new axis", ("*tensors",), _stack, {"axis": params.INTEGER.defaulting_to(0)}
+)

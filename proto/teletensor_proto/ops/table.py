@@ -1,0 +1,137 @@
+"""What an op is. Each is declared once; the client runs its rule to answer at once, the server to check."""
+
+import difflib
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from ..dtypes import DType
+from ..errors import ArgumentError, DTypeError, TeletensorError, TooLargeError, UnknownOpError, shown
+from ..layout import Spec
+from .params import REQUIRED, Param
+
+# A rule sees a tensor's Spec and a scalar's Python type, but no values, so its answer can be cached.
+Operand: TypeAlias = Spec | type
+
+MAX_OPERANDS = 100_000
+_CACHED_CALLS = 512
+
+
+class Effect(enum.Enum):
+    """What a call does to storage, and so how the engine runs it."""
+
+    ELEMENTWISE = "elementwise"  # fuses with its neighbours, and may reuse an operand's buffer
+    REDUCE = "reduce"  # may end a fused run
+    COMPUTE = "compute"  # fills new buffers with a kernel of its own
+    VIEW = "view"  # another layout on the first operand's storage
+    CLONE = "clone"  # shares the first operand's buffer until either side is written
+    ASSIGN = "assign"  # copies the second operand over the first, and may end a fused run
+    WRITE = "write"  # changes the first operand with a kernel of its own
+
+
+class IndexLimit(NamedTuple):
+    """An operand holds indices into an axis. This is how an op fails on its data."""
+
+    operand: int
+    lowest: int
+    length: int
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A rule's answer: all that is known of one use of an op before it runs. Shared, so never changed."""
+
+    effect: Effect
+    outputs: tuple[Spec, ...]
+    # Roughly the elementwise steps that take as long.
+    work: int = 0
+    # What each operand is converted to; needed wherever an operand may be a scalar.
+    operand_dtypes: tuple[DType, ...] = ()
+    # The op's own name, unless the rule picks another.
+    kernel: str = ""
+    kernel_args: Mapping[str, Any] = field(default_factory=dict)
+    index_limits: tuple[IndexLimit, ...] = ()
+    # The least and greatest value that an integer result can have, which spares checking it as an index.
+    bounds: tuple[int, int] | None = None
+    # The keyword arguments that were given, as plain data for the wire.
+    attrs: dict[str, Any] | None = None
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    summary: str
+    # "x" is a tensor, "x|scalar" may also be a scalar, and a last "*xs" is one or more tensors.
+    operands: tuple[str, ...]
+    rule: Callable[..., Call]
+    params: Mapping[str, Param] = field(default_factory=dict)
+    # Whether the op changes its first operand.
+    writes: bool = False
+    results: int = 1
+    _calls: dict[tuple[Operand, ...], Call] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    def infer(self, operands: tuple[Operand, ...], attrs: Mapping[str, Any] | None, device: str) -> Call:
+        """Check a call and work out its results. `device` is where results go if no operand says."""
+        call = None if attrs else self._calls.get(operands)
+        if call is not None:
+            return call
+        try:
+            call = self._run_rule(operands, attrs or {}, device)
+        except TeletensorError as error:
+            error.op = self.name
+            raise
+        if not attrs and len(operands) <= 4 and Spec in map(type, operands):
+            if len(self._calls) >= _CACHED_CALLS:
+                self._calls.clear()
+            self._calls[operands] = call
+        return call
+
+    def _run_rule(self, operands: tuple[Operand, ...], attrs: Mapping[str, Any], device: str) -> Call:
+        self._check_operands(operands)
+        devices = {operand.device for operand in operands if isinstance(operand, Spec)} or {device}
+        if len(devices) > 1:
+            raise ArgumentError(f"the operands are on different devices: {' and '.join(sorted(devices))}")
+        given = {name: self._parse(name, value) for name, value in attrs.items()}
+        arguments = {name: given.get(name, param.default) for name, param in self.params.items()}
+        for name, value in arguments.items():
+            if value is REQUIRED:
+                raise ArgumentError(f"needs the argument {name!r}: {self.params[name].description}")
+        call = self.rule(devices.pop(), *operands, **arguments)
+        call.kernel = call.kernel or self.name
+        call.attrs = given or None
+        return call
+
+    def _check_operands(self, operands: tuple[Operand, ...]) -> None:
+        names = self.operands
+        if len(operands) > MAX_OPERANDS:
+            raise TooLargeError(f"{len(operands)} operands are more than the limit of {MAX_OPERANDS}")
+        if names and names[-1].startswith("*"):
+            names += names[-1:] * (len(operands) - len(names))
+        if len(operands) != len(names):
+            raise ArgumentError(f"takes the operands ({', '.join(self.operands)}), but got {len(operands)}")
+        for name, operand in zip(names, operands, strict=True):
+            if isinstance(operand, type) and not name.endswith("|scalar"):
+                raise DTypeError(f"{name.lstrip('*')} must be a tensor, not a Python {operand.__name__}")
+
+    def _parse(self, name: str, value: Any) -> Any:
+        if name not in self.params:
+            raise ArgumentError(f"has no argument {shown(name)}; it takes {', '.join(self.params) or 'none'}")
+        try:
+            return self.params[name].parse(value)
+        except TeletensorError as error:
+            raise type(error)(f"{name}: {error.message}") from None
+
+
+OPS: dict[str, Op] = {}
+
+
+def find_op(name: object) -> Op:
+    if isinstance(name, str) and name in OPS:
+        return OPS[name]
+    close = difflib.get_close_matches(str(name)[:40].lower(), OPS, n=1) if isinstance(name, str) else []
+    hint = f"did you mean {close[0]!r}?" if close else "GET /v1/ops lists them"
+    raise UnknownOpError(f"there is no op {shown(name)}; {hint}")

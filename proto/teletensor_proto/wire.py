@@ -1,0 +1,155 @@
+"""The session stream: batches one way, one reply for each the other way. `docs/protocol.md` specifies it.
+
+A frame is two little-endian 32-bit lengths, a msgpack header and raw data. Bulk data travels in the raw
+part, so that neither end copies it to decode it.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import msgpack
+
+from .dtypes import Scalar
+from .errors import MalformedError, TooLargeError, VersionError, shown
+
+PROTOCOL_VERSION = 1
+
+CHUNK_BYTES = 1 << 20
+MAX_FRAME_BYTES = 4 << 20
+# Batches that a client may have sent beyond the last reply that it has acknowledged.
+WINDOW = 64
+
+SESSION_HEADER = "teletensor-session"
+FRAMES_MEDIA_TYPE = "application/x-teletensor-frames"
+
+# Instructions that move data and so are not in the op table.
+UPLOAD = "upload"
+SNAPSHOT = "snapshot"
+
+# What a batch can ask once its instructions have run.
+SYNC = "sync"
+READ = "read"
+FILL = "fill"
+STATS = "stats"
+DESCRIBE = "describe"
+
+Bytes: TypeAlias = bytes | memoryview
+Frame: TypeAlias = tuple[bytes, Bytes]
+# A bare id frees that tensor. Anything else is (name, output ids, operands, attributes, site).
+Instruction: TypeAlias = int | tuple[str, Sequence[int], Sequence[Any], dict[str, Any] | None, int | None]
+Query: TypeAlias = tuple[Any, ...]
+
+_LENGTHS = struct.Struct("<II")
+
+
+class Batch(NamedTuple):
+    seq: int
+    ack: int
+    instructions: Sequence[Instruction]
+    query: Query | None = None
+    data: Bytes = b""
+
+
+class Reply(NamedTuple):
+    seq: int
+    error: dict[str, Any] | None = None
+    result: Any = None
+    data: Bytes = b""
+
+
+def require_version(client: int, server: int) -> None:
+    if client != server:
+        older = "client" if client < server else "server"
+        raise VersionError(
+            f"the client speaks protocol version {client} and the server version {server}; upgrade the {older}"
+        )
+
+
+def scalar_to_wire(value: Scalar) -> tuple[Any, ...]:
+    """Operands that are bare integers name tensors, so a scalar is wrapped."""
+    return (value.real, value.imag) if isinstance(value, complex) else (value,)
+
+
+def scalar_from_wire(operand: Any) -> Scalar:
+    if type(operand) is tuple:
+        if len(operand) == 1 and type(operand[0]) in (int, float, bool):
+            return operand[0]  # type: ignore[no-any-return]
+        if len(operand) == 2 and type(operand[0]) is type(operand[1]) is float:
+            return complex(*operand)
+    raise MalformedError(f"an operand is a tensor id, [number] or [real, imag], not {shown(operand)}")
+
+
+def unpack(data: Bytes) -> Any:
+    """Decode one msgpack value, with arrays as tuples."""
+    try:
+        return msgpack.unpackb(data, use_list=False)
+    except msgpack.StackError:
+        raise TooLargeError("the msgpack value is nested too deeply") from None
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise MalformedError(f"not valid msgpack: {str(error) or type(error).__name__}") from None
+
+
+def encode(message: Batch | Reply) -> Frame:
+    header = msgpack.packb(message[:-1])
+    return _LENGTHS.pack(len(header), len(message.data)) + header, message.data
+
+
+def _frame_length(start: Bytes | bytearray) -> int:
+    length: int = _LENGTHS.size + sum(_LENGTHS.unpack_from(start))
+    if length > MAX_FRAME_BYTES:
+        raise TooLargeError(f"a frame of {length} bytes is over the limit of {MAX_FRAME_BYTES}")
+    return length
+
+
+def _decode(frame: memoryview, fields: int) -> tuple[Any, ...]:
+    if len(frame) < _LENGTHS.size or _frame_length(frame) != len(frame):
+        raise MalformedError("a frame's length is not the one that it states")
+    end = _LENGTHS.size + _LENGTHS.unpack_from(frame)[0]
+    header = unpack(frame[_LENGTHS.size : end])
+    if type(header) is not tuple or len(header) < fields:
+        raise MalformedError(f"a frame's header is an array of {fields} fields, not {shown(header)}")
+    # Later versions may append fields.
+    return (*header[:fields], frame[end:])
+
+
+def decode_batch(frame: memoryview) -> Batch:
+    batch = Batch(*_decode(frame, 4))
+    if not (
+        type(batch.seq) is type(batch.ack) is int
+        and type(batch.instructions) is tuple
+        and (batch.query is None or type(batch.query) is tuple)
+    ):
+        raise MalformedError("a batch's header is [seq, ack, [instructions], query or nil]")
+    return batch
+
+
+def decode_reply(frame: memoryview) -> Reply:
+    return Reply(*_decode(frame, 3))
+
+
+class FrameSplitter:
+    """Finds the frames in a byte stream that arrives in arbitrary pieces, as an HTTP body does."""
+
+    def __init__(self) -> None:
+        self._parts: list[memoryview] = []
+        self._length: int | None = None
+        self._missing = _LENGTHS.size
+
+    def feed(self, piece: bytes) -> Iterator[memoryview]:
+        rest = memoryview(piece)
+        while rest:
+            part, rest = rest[: self._missing], rest[self._missing :]
+            self._parts.append(part)
+            self._missing -= len(part)
+            if not self._missing and self._length is None:
+                self._length = _frame_length(b"".join(self._parts))
+                self._missing = self._length - _LENGTHS.size
+            if not self._missing:
+                frame = b"".join(self._parts)
+                self._parts, self._length, self._missing = [], None, _LENGTHS.size
+                yield memoryview(frame)
+
+    def finish(self) -> None:
+        if self._parts:
+            raise MalformedError("the body ends in the middle of a frame")

@@ -1,0 +1,91 @@
+"""The little that an engine needs from a device. Pooling, accounting, aliasing and errors live above it.
+
+A backend is used by one thread, the engine's, which calls `attach` first.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from teletensor_proto.dtypes import DType
+from teletensor_proto.layout import Shape, Spec
+from teletensor_proto.wire import Bytes
+
+from .graph import Graph
+
+# A block of device memory. It returns to the system when the last reference to it, or to a view of it, goes.
+Memory: TypeAlias = Any
+# A strided view of Memory with NumPy's `shape`, `ndim`, `size` and `dtype`, basic indexing that gives views,
+# and `reshape` where it is contiguous. Wherever an operand may be a scalar, it is a 0-d NumPy array instead.
+Array: TypeAlias = Any
+# Gives an uninitialized contiguous array that counts against the memory limit and lasts until the kernel
+# returns. It may raise OutOfMemoryError, so a kernel that writes a tensor asks before it writes.
+Scratch: TypeAlias = Callable[[Shape, DType], Array]
+# kernel(backend, scratch, *outputs, *operands, **kernel_args). Outputs are contiguous, not all empty, and
+# overlap no operand. A kernel that writes has no outputs, and no other operand overlaps its target.
+Kernel: TypeAlias = Callable[..., None]
+
+
+class Plan(Protocol):
+    def run(
+        self, shape: Shape, inputs: Sequence[Array], outputs: Sequence[Array], axes: Shape, scratch: Scratch
+    ) -> None:
+        """Evaluate the graph at each index of `shape`, which is not empty.
+
+        `inputs` has an entry for each INPUT and SCALAR node, in order, that broadcasts to `shape`.
+        `outputs` has an array of `shape`, with any strides, for each of the graph's outputs; and last, if the
+        graph has a reduction, a contiguous array for its result, with length 1 along `axes`.
+
+        An output may be the very same object as an input; otherwise none overlaps anything. The order of a
+        reduction depends on shape, axes and dtype alone: not on strides, threads or the rest of the graph.
+        """
+
+
+class Backend(Protocol):
+    device: str
+    # What the device is, for the log.
+    description: str
+    # A rough rate in the units of `Call.work`, which bounds queues and single ops.
+    work_per_second: float
+    # Elementwise ops with fewer elements run at once through `direct`, and are never fused.
+    fuse_from: int
+    # Whether kernels return before they have run, so that looking at a value costs a wait.
+    asynchronous: bool
+    kernels: Mapping[str, Kernel]
+
+    def attach(self) -> None:
+        """Prepare the calling thread to use the device."""
+
+    def default_memory_limit(self) -> int: ...
+
+    def allocate(self, nbytes: int) -> Memory:
+        """At least 64-byte aligned. Raises MemoryError if the device has no room."""
+
+    def view(self, memory: Memory, spec: Spec) -> Array: ...
+
+    def upload(self, target: Array, data: Bytes) -> None:
+        """Fill a contiguous array. `data` may change or go once this returns."""
+
+    def download(self, source: Array, scratch: Scratch) -> bytes:
+        """The elements in C order."""
+
+    def copy(self, target: Array, source: Array) -> None:
+        """Broadcast and cast `source`, which may be a scalar, into `target`. They do not overlap."""
+
+    def plan(self, graph: Graph) -> Plan:
+        """The engine caches the result."""
+
+    def direct(self, graph: Graph) -> Callable[..., object]:
+        """`function(*inputs, output)` for a graph with one contiguous output and no reduction.
+
+        It gives the same bits as the graph's plan, and the output may be an input.
+        """
+
+    def extremes(self, indices: Array, scratch: Scratch) -> Callable[[], tuple[int, int]]:
+        """Start finding the least and the greatest of some integers; the result waits for them.
+
+        The result is valid after `indices` and the scratch space have been reused. On an asynchronous
+        backend a gather runs before its indices are known to be in range, and must then stay in bounds.
+        """
+
+    def wait(self) -> None:
+        """Return when the device has finished all that it was given."""

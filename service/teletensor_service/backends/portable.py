@@ -1,0 +1,47 @@
+"""Kernels that are only copies between views, written once for every backend."""
+
+import numpy as np
+
+from .interface import Array, Backend, Kernel, Scratch
+
+
+def _constant(backend: Backend, scratch: Scratch, out: Array, *, value: float) -> None:
+    backend.copy(out, np.array(value, out.dtype))
+
+
+def _assign(backend: Backend, scratch: Scratch, target: Array, value: Array) -> None:
+    backend.copy(target, value)
+
+
+def _reshape(backend: Backend, scratch: Scratch, out: Array, x: Array) -> None:
+    backend.copy(out.reshape(x.shape), x)
+
+
+def _concat(backend: Backend, scratch: Scratch, out: Array, *parts: Array, axis: int | None) -> None:
+    start = 0
+    for part in parts:
+        stop = start + (part.size if axis is None else part.shape[axis])
+        if part.size:
+            place = out[(*(slice(None),) * (axis or 0), slice(start, stop))]
+            backend.copy(place.reshape(part.shape) if axis is None else place, part)
+        start = stop
+
+
+def _stack(backend: Backend, scratch: Scratch, out: Array, *parts: Array, axis: int) -> None:
+    for position, part in enumerate(parts):
+        backend.copy(out[(*(slice(None),) * axis, position, ...)], part)
+
+
+def _embedding(backend: Backend, scratch: Scratch, out: Array, ids: Array, weight: Array) -> None:
+    backend.kernels["index"](backend, scratch, out, weight, ids, axis=0)
+
+
+KERNELS: dict[str, Kernel] = {
+    "constant": _constant,
+    "full": _assign,
+    "assign": _assign,
+    "reshape": _reshape,
+    "concat": _concat,
+    "stack": _stack,
+    "embedding": _embedding,
+}
