@@ -1,0 +1,92 @@
+"""Plans: a Graph, with its reduction if it has one, as one generated kernel."""
+
+from collections.abc import Sequence
+
+from teletensor_proto import dtypes
+from teletensor_proto.layout import Shape
+
+from ..graph import INPUT, SCALAR, Graph, Reduction
+from ..interface import Array, Scratch
+from . import codegen, teams, walk
+from .array import DeviceArray
+from .program import KernelCache, Program, blocks_for, c_type
+from .walk import Words
+
+_REDUCERS = {"sum": "Sum", "mean": "Mean", "max": "Max", "min": "Min", "argmax": "ArgMax", "argmin": "ArgMin"}
+# Room for any reducer's State.
+_STATE = dtypes.COMPLEX128
+_REDUCTION_WORDS = 4
+# A small graph waits for memory, so a thread takes several elements at once. A large one needs its registers.
+_BATCH = 4
+_MOST_NODES_TO_BATCH = 24
+
+
+def _split_inputs(leaves: Sequence[str], inputs: Sequence[Array]) -> tuple[Words, list[DeviceArray]]:
+    """The words of the scalars, and the arrays."""
+    words: list[int] = []
+    arrays: list[DeviceArray] = []
+    for leaf, operand in zip(leaves, inputs, strict=True):
+        if leaf == SCALAR:
+            words += walk.scalar_words(operand)
+        else:
+            arrays.append(operand)
+    return tuple(words), arrays
+
+
+def _leaves(graph: Graph) -> list[str]:
+    return [node.kernel for node in graph.nodes if node.kernel in (INPUT, SCALAR)]
+
+
+def _programs(graph: Graph, header: str, entry: str) -> dict[bool, Program]:
+    """The program for any layout and the one for a linear walk. Each is compiled only if it is used."""
+    words = codegen.scalar_word_count(graph) + _REDUCTION_WORDS + walk.most_words(codegen.array_count(graph))
+    headers, struct = (codegen.function_header(graph), header), codegen.graph_struct(graph)
+    return {
+        linear: Program(headers, entry.format(linear=str(linear).lower()), words, struct)
+        for linear in (False, True)
+    }
+
+
+class ElementwisePlan:
+    def __init__(self, graph: Graph, cache: KernelCache) -> None:
+        self._cache = cache
+        self._leaves = _leaves(graph)
+        self._batch = _BATCH if len(graph.nodes) <= _MOST_NODES_TO_BATCH else 1
+        self._programs = _programs(graph, "elementwise", f"elementwise<Graph, {{linear}}, {self._batch}>")
+
+    def run(
+        self, shape: Shape, inputs: Sequence[Array], outputs: Sequence[Array], axes: Shape, scratch: Scratch
+    ) -> None:
+        scalars, arrays = _split_inputs(self._leaves, inputs)
+        words, linear = walk.elements(shape, (*outputs, *arrays))
+        blocks = blocks_for(-(-outputs[0].size // self._batch))
+        self._cache.launch(self._programs[linear], blocks, scalars + words, scratch)
+
+
+class ReductionPlan:
+    """Takes `argmax` and `argmin` as well as the reductions that the engine fuses."""
+
+    def __init__(self, graph: Graph, reduction: Reduction, cache: KernelCache) -> None:
+        self._cache = cache
+        self._leaves = _leaves(graph)
+        accumulated = dtypes.widened(graph.nodes[reduction.source].dtype)
+        types = f"{_REDUCERS[reduction.kernel]}<{c_type(accumulated)}>, {c_type(reduction.dtype)}"
+        self._programs = _programs(graph, "reduce", f"reduce<Graph, {types}, {{linear}}>")
+        self._combine = Program(("reduce",), f"combine_parts<{types}>", most_words=7)
+
+    def run(
+        self, shape: Shape, inputs: Sequence[Array], outputs: Sequence[Array], axes: Shape, scratch: Scratch
+    ) -> None:
+        *stored, result = outputs
+        scalars, arrays = _split_inputs(self._leaves, inputs)
+        # A graph of scalars alone is given the result as its one array, and never touches it.
+        words, linear = walk.rows(shape, axes, (*stored, *arrays) or (result,))
+        team = teams.arrange(shape, axes)
+        parts = team.parts
+        target = scratch((team.rows, parts), _STATE) if parts > 1 else result
+        words = (*scalars, *team.words, parts, target.address, *words)
+        self._cache.launch(self._programs[linear], team.tiles * parts, words, scratch)
+        if parts > 1:
+            last = teams.arrange((team.rows, parts), (1,))
+            words = (*last.words, team.rows, parts, team.length, target.address, result.address)
+            self._cache.launch(self._combine, last.tiles, words, scratch)

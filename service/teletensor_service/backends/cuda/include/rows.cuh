@@ -1,0 +1,69 @@
+// Softmax and layer norm. A team passes over its row three times, the later ones mostly from cache.
+#pragma once
+#include <reducers.cuh>
+#include <team.cuh>
+
+// One lane's share of a row. A lane of a team that has no row visits nothing, but still joins each barrier.
+template <int N> struct Row {
+    const Team& team;
+    Walk<N> along;
+    Cursor<N> start;
+    int64 length;
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+        for (int64 at = team.lane; at < length; at += team.lanes) visit(along.moved(start, at));
+    }
+
+    // Compensated, since a row is never split and so a lane's share can be long.
+    template <class T, class Term> DEVICE T sum(Term term) const {
+        T total = 0, excess = 0;
+        each([&](Cursor<N> cursor) {
+            T addend = term(cursor) - excess, next = total + addend;
+            excess = op::isfinite(next) ? (next - total) - addend : 0;
+            total = next;
+        });
+        return team.combined<Sum<T>>(total);
+    }
+};
+
+// Words: the team, addresses, the walk along a row, the walk over the rows.
+template <int N, class Update> DEVICE void for_each_row(Words words, Update update) {
+    Team team(words);
+    words += Team::WORDS;
+    Walk<N> along{words + N}, rows{along.end()};
+    for (int64 tile = blockIdx.x; tile < team.tiles(rows.count()); tile += gridDim.x) {
+        bool has_row = team.row(tile) < rows.count();
+        Cursor<N> start = rows.moved(cursor_from<N>(words), has_row ? team.row(tile) : 0);
+        update(Row<N>{team, along, start, has_row ? along.count() : 0});
+    }
+}
+
+// Arrays: out, x.
+template <class T> DEVICE void softmax(Words words) {
+    using W = Wide<T>;
+    for_each_row<2>(words, [](const Row<2>& row) {
+        W peak = least<W>();
+        row.each([&](Cursor<2> cursor) { peak = op::maximum(peak, widen(load<T>(cursor.at[1]))); });
+        peak = row.team.combined<Max<W>>(peak);
+        auto weight = [=](Cursor<2> cursor) { return op::exp(widen(load<T>(cursor.at[1])) - peak); };
+        W total = row.sum<W>(weight);
+        row.each([=](Cursor<2> cursor) { store(cursor.at[0], cast<T>(weight(cursor) / total)); });
+    });
+}
+
+// Words: eps, then the rows. Arrays: out, x, weight, bias.
+template <class T, class Weight, class Bias> DEVICE void layer_norm(Words words) {
+    using W = Wide<T>;
+    W eps = W(scalar<double>(words));
+    for_each_row<4>(words + 1, [=](const Row<4>& row) {
+        W length = W(row.along.count());
+        auto x = [](Cursor<4> cursor) { return widen(load<T>(cursor.at[1])); };
+        W mean = row.sum<W>(x) / length;
+        W variance = row.sum<W>([=](Cursor<4> cursor) { return op::square(x(cursor) - mean); }) / length;
+        W scale = 1 / op::sqrt(variance + eps);
+        row.each([=](Cursor<4> cursor) {
+            W weight = cast<W>(load<Weight>(cursor.at[2])), bias = cast<W>(load<Bias>(cursor.at[3]));
+            store(cursor.at[0], cast<T>((x(cursor) - mean) * scale * weight + bias));
+        });
+    });
+}

@@ -1,0 +1,123 @@
+"""Matrix products: through the driver's GEMM where it applies, else as a fused multiply and sum."""
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import DType
+
+from ..graph import CAST, INPUT, Graph, Node, Reduction
+from ..interface import Scratch
+from .array import DeviceArray
+from .driver import Gemm, Matrices
+from .walk import Axis, merged
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+_INT32_MAX = 2**31 - 1
+# One GEMM covers one evenly spaced batch axis. Many calls with little to do lose to one generated kernel.
+_FEW_CALLS = 32
+_MULTIPLIES_WORTH_A_CALL = 1 << 20
+
+
+def matmul(
+    backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray
+) -> None:
+    if x1.size == 0:
+        backend.copy(out, np.zeros((), out.dtype))
+        return
+    if x2.ndim == 1:
+        x2, out = x2[:, None], out[..., None]
+    if x1.ndim == 1:
+        x1, out = x1[None], out[..., None, :]
+    if max(*out.shape[-2:], x1.shape[-1], math.prod(out.shape[:-2])) > _INT32_MAX:
+        _multiply_and_sum(backend, scratch, out, x1, x2)
+    elif backend.driver.has_gemm(out.dtype):
+        _gemm(backend, scratch, out, x1, x2)
+    elif dtypes.is_half(out.dtype):
+        wide = scratch(out.shape, dtypes.FLOAT32)
+        x1, x2 = (x if x.dtype == out.dtype else _copied(backend, scratch, x, out.dtype) for x in (x1, x2))
+        _gemm(backend, scratch, wide, x1, x2)
+        backend.copy(out, wide)
+    else:
+        _multiply_and_sum(backend, scratch, out, x1, x2)
+
+
+def _multiply_and_sum(
+    backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray
+) -> None:
+    wide = dtypes.widened(out.dtype)
+    nodes = (
+        *(Node(INPUT, (), x1.dtype), Node(CAST, (0,), out.dtype), Node(CAST, (1,), wide)),
+        *(Node(INPUT, (), x2.dtype), Node(CAST, (3,), out.dtype), Node(CAST, (4,), wide)),
+        Node("multiply", (2, 5), wide),
+    )
+    shape = (*out.shape[:-1], x1.shape[-1], out.shape[-1])
+    plan = backend.plan(Graph(nodes, (), Reduction("sum", 6, out.dtype)))
+    plan.run(shape, (x1[..., None], x2[..., None, :, :]), (out[..., None, :],), (len(shape) - 2,), scratch)
+
+
+def _gemm(
+    backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray
+) -> None:
+    dtype, size, batch = out.dtype, out.dtype.itemsize, out.shape[:-2]
+    (rows, inner), columns = x1.shape[-2:], out.shape[-1]
+    (x1, left), (x2, right) = (_for_gemm(backend, scratch, x, dtype) for x in (x1, x2))
+    result = Matrices(out.address, False, columns, 0)
+
+    strides = (x.broadcast_to(batch + x.shape[-2:]).strides[:-2] for x in (x1, x2, out))
+    axes = merged([Axis(1, (0, 0, 0)), *map(Axis, batch, zip(*strides, strict=True))])
+    # Matrices that follow one another and meet the same right operand are one tall matrix.
+    stacked = (rows * left.row_stride * size, 0, rows * columns * size)
+    if not left.transposed and axes[-1].strides == stacked and rows * axes[-1].length <= _INT32_MAX:
+        rows *= axes[-1].length
+        axes[-1] = Axis(1, (0, 0, 0))
+    *looped, batched = sorted(axes, key=lambda axis: axis.length)
+
+    calls = math.prod(axis.length for axis in looped)
+    if calls > _FEW_CALLS and batched.length * rows * inner * columns < _MULTIPLIES_WORTH_A_CALL:
+        _multiply_and_sum(backend, scratch, out, x1, x2)
+        return
+    for position in itertools.product(*(range(axis.length) for axis in looped)):
+        operands = (
+            first._replace(
+                address=first.address
+                + sum(at * axis.strides[which] for at, axis in zip(position, looped, strict=True)),
+                batch_stride=batched.strides[which] // size,
+            )
+            for which, first in enumerate((left, right, result))
+        )
+        backend.driver.gemm(Gemm(dtype, batched.length, rows, inner, columns, *operands))
+
+
+def _for_gemm(
+    backend: "CudaBackend", scratch: Scratch, x: DeviceArray, dtype: DType
+) -> tuple[DeviceArray, Matrices]:
+    """`x`, copied only if GEMM cannot read it as it is, and its first matrix."""
+    if x.dtype == dtype and all(stride >= 0 for stride in x.strides[:-2]):
+        for transposed in (False, True):
+            row_stride = _row_stride(x.matrix_transpose() if transposed else x)
+            if row_stride is not None:
+                return x, Matrices(x.address, transposed, row_stride, 0)
+    return _for_gemm(backend, scratch, _copied(backend, scratch, x, dtype), dtype)
+
+
+def _row_stride(x: DeviceArray) -> int | None:
+    """The elements from one row to the next, if `x` is row-major."""
+    (rows, columns), size = x.shape[-2:], x.dtype.itemsize
+    stride = columns if rows == 1 else x.strides[-2] // size
+    return stride if (columns == 1 or x.strides[-1] == size) and columns <= stride <= _INT32_MAX else None
+
+
+def _copied(backend: "CudaBackend", scratch: Scratch, x: DeviceArray, dtype: DType) -> DeviceArray:
+    """A copy that holds a broadcast matrix once, and leaves a transposed one transposed."""
+    distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.strides[:-2])]
+    transposed = abs(x.strides[-2]) < abs(x.strides[-1])
+    packed: DeviceArray = scratch(distinct.matrix_transpose().shape if transposed else distinct.shape, dtype)
+    copy = packed.matrix_transpose() if transposed else packed
+    backend.copy(copy, distinct)
+    return copy
