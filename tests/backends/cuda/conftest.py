@@ -1,0 +1,72 @@
+"""Every test that takes `rig` runs twice: with the kernels on the host, and on a real GPU if there is one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from teletensor_service.backends.cuda import CudaUnavailableError
+from teletensor_service.backends.cuda.backend import CudaBackend
+from teletensor_service.backends.cuda.cupy_driver import CupyDriver
+from teletensor_service.backends.cuda.nvrtc import Compiler
+from tests.backends.cuda.rig import Rig
+from tests.support.host_cuda import HostDriver, host_driver
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    try:
+        return Compiler(90)
+    except CudaUnavailableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def host_backend(compiler):
+    """Whatever kernel it runs must also compile for sm_90, by the server's own code."""
+    driver = host_driver()
+    load_on_host = driver.load
+
+    def load(source):
+        with ThreadPoolExecutor(1) as beside:
+            on_host = beside.submit(load_on_host, source)
+            assert compiler.compile(source).startswith(b"\x7fELF")
+            return on_host.result()
+
+    driver.load = load
+    return CudaBackend(driver, "cuda:0")
+
+
+@pytest.fixture(scope="session")
+def gpu_backend():
+    try:
+        driver = CupyDriver(0)
+    except CudaUnavailableError as error:
+        pytest.skip(f"needs a real GPU: {error}")
+    return CudaBackend(driver, "cuda:0")
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def rig(request):
+    rig = Rig(request.getfixturevalue(f"{request.param}_backend"))
+    rig.backend.attach()
+    yield rig
+    rig.backend.wait()
+    if isinstance(rig.backend.driver, HostDriver):
+        assert all(memory.guards_are_intact() for memory in rig.memories)
+
+
+@pytest.fixture
+def spy(rig, monkeypatch):
+    """`spy(name)` gives a list that grows by the arguments of each call of that method of the driver."""
+
+    def watch(name):
+        calls, method = [], getattr(rig.backend.driver, name)
+
+        def recorded(*arguments):
+            calls.append(arguments)
+            return method(*arguments)
+
+        monkeypatch.setattr(rig.backend.driver, name, recorded)
+        return calls
+
+    return watch

@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
+from teletensor_service.backends.cuda import matmul
+from teletensor_service.backends.cuda.cupy_driver import cublas_arguments
+from teletensor_service.backends.cuda.driver import Gemm, Matrices
+from tests.backends.cuda.rig import BFLOAT16, assert_close, assert_same, random
+from tests.support.host_cuda import array_at
+
+
+def check_product(rig, x1, x2):
+    dtype = dtypes.promote(x1.dtype, x2.dtype)
+    if dtype.kind in "iu":
+        wanted = np.asarray(x1.astype(dtype) @ x2.astype(dtype))
+        assert_same(rig.call("matmul", wanted.shape, dtype, x1, x2), wanted)
+        return
+    wanted = np.asarray(x1.astype(dtype).astype(COMPLEX128) @ x2.astype(dtype).astype(COMPLEX128))
+    wanted = wanted if dtype.kind == "c" else wanted.real
+    found = rig.call("matmul", wanted.shape, dtype, x1, x2)
+    assert_close(found, wanted, 1 if dtypes.is_half(dtype) else 8, scale=4, label=f"{x1.shape} @ {x2.shape}")
+
+
+def readable_by_gemm(dtype):
+    x, y = random((2, 3, 6, 6), dtype, 1), random((2, 3, 6, 6), dtype, 2)
+    a, b = x[0, 0, :4, :5], y[0, 0, :5, 1:4]
+    yield from ((a, b), (b.T, a.T), (a.T, a), (a, a.T), (a[0], b), (a, b[:, 0]), (a[0], b[:, 0]))
+    yield from ((a[:, :1], b[:1]), (x, y), (x, y[0, 0]), (x[0, 0], y), (x[:, :1], y[0]), (x[0, 0, 0], y))
+    yield from (
+        (x.swapaxes(1, 2), y.transpose(0, 2, 3, 1)),
+        (x.swapaxes(2, 3), y[0, 0]),
+        (x[:, :, :4], y[0, 0]),
+    )
+
+
+def needing_a_copy(dtype):
+    x = random((3, 6, 6), dtype)
+    yield from ((x[::-1], x), (x[:, ::-1], x[:, :, ::2]), (x[0, 0, ::-1], x[0].T[::2].T))
+    yield from ((np.broadcast_to(x[0, 0], (4, 6)), x), (np.broadcast_to(x[0, ::-1], x.shape), x[0]))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128], ids=str)
+def test_transposed_sliced_and_broadcast_operands_are_multiplied_without_copies(rig, dtype):
+    for x1, x2 in readable_by_gemm(dtype):
+        check_product(rig, x1, x2)
+    assert rig.scratch_bytes == 0
+
+
+def test_operands_that_gemm_cannot_read_are_copied(rig):
+    for x1, x2 in needing_a_copy(FLOAT32):
+        check_product(rig, x1, x2)
+
+
+def test_a_broadcast_matrix_of_another_dtype_is_converted_once(rig):
+    matrix = random((6, 6), np.int8) // 64
+    check_product(rig, np.broadcast_to(matrix, (9, 6, 6)), random((9, 6, 2), FLOAT32))
+    assert rig.scratch_bytes == matrix.size * 4
+
+
+def test_integer_products_wrap_in_every_layout(rig):
+    for x1, x2 in (*readable_by_gemm(np.int32), *needing_a_copy(np.int32)):
+        check_product(rig, x1, x2)
+    check_product(rig, random((3, 70), np.int8), random((70, 2), np.uint8))
+
+
+def test_an_inner_length_of_zero_gives_zeros(rig):
+    check_product(rig, np.zeros((2, 3, 0), FLOAT32), np.zeros((0, 4), FLOAT32))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_half_precision_products_are_summed_in_float32(rig, dtype):
+    ones = np.ones((2, 8192), dtype)
+    assert_same(rig.call("matmul", (2, 2), dtype, ones, ones.T), np.full((2, 2), 8192, dtype))
+
+
+def test_a_gpu_without_bfloat16_gemm_goes_through_float32(rig, monkeypatch):
+    monkeypatch.setattr(rig.backend.driver, "has_gemm", lambda dtype: dtype == FLOAT32)
+    check_product(rig, random((4, 300), BFLOAT16), random((300, 3), BFLOAT16))
+
+
+def test_a_batch_times_one_matrix_is_one_tall_product(rig, spy):
+    calls = spy("gemm")
+    check_product(rig, random((2, 3, 4, 5), FLOAT32), random((5, 6), FLOAT32))
+    assert [(product.batch, product.rows) for (product,) in calls] == [(1, 24)]
+
+
+def test_many_tiny_unevenly_spaced_products_take_one_kernel_and_no_gemm(rig, spy):
+    calls = spy("gemm")
+    check_product(rig, random((40, 1, 2, 3), FLOAT16), random((40, 3, 2), FLOAT16))
+    assert not calls
+
+
+def test_lengths_beyond_what_gemm_takes_go_to_the_generated_kernel(rig, spy, monkeypatch):
+    monkeypatch.setattr(matmul, "_INT32_MAX", 10)
+    calls = spy("gemm")
+    check_product(rig, random((2, 11), FLOAT16), random((11, 3), FLOAT16))
+    assert not calls
+
+
+@pytest.mark.parametrize("left_transposed", [False, True])
+@pytest.mark.parametrize("right_transposed", [False, True])
+def test_the_arguments_for_cublas_mean_the_same_product_in_column_major_terms(
+    left_transposed, right_transposed
+):
+    x1, x2, out = random((2, 3, 4), FLOAT32, 1), random((2, 4, 5), FLOAT32, 2), np.zeros((2, 3, 5), FLOAT32)
+    stored = [(x.mT if flip else x).copy() for x, flip in ((x1, left_transposed), (x2, right_transposed))]
+    operands = zip((*stored, out), (left_transposed, right_transposed, False), strict=True)
+    product = Gemm(
+        FLOAT32, 2, 3, 4, 5, *(Matrices(x.ctypes.data, flip, x.shape[2], x[0].size) for x, flip in operands)
+    )
+
+    (
+        transa,
+        transb,
+        m,
+        n,
+        k,
+        _,
+        a,
+        _,
+        lda,
+        stride_a,
+        b,
+        _,
+        ldb,
+        stride_b,
+        _,
+        c,
+        _,
+        ldc,
+        stride_c,
+        batch,
+        _,
+        _,
+    ) = cublas_arguments(product, 0, 0)
+
+    def column_major(address, transposed, rows, columns, leading, stride):
+        steps = (leading, 1) if transposed else (1, leading)
+        return array_at(address, FLOAT32, (batch, rows, columns), (stride, *steps))
+
+    left, right = column_major(a, transa, m, k, lda, stride_a), column_major(b, transb, k, n, ldb, stride_b)
+    column_major(c, False, m, n, ldc, stride_c)[...] = left @ right
+    assert_close(out, x1 @ x2, 8, scale=1)

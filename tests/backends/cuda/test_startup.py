@@ -1,0 +1,80 @@
+"""Opening a device, and what the compiler makes."""
+
+import sys
+
+import pytest
+
+from teletensor_service.backends.cuda import CudaUnavailableError, open_cuda, startup
+from teletensor_service.backends.cuda.cupy_driver import explain_driver, require_device
+from teletensor_service.backends.cuda.nvrtc import CompileError, Compiler
+from teletensor_service.backends.cuda.program import Program
+from tests.support.host_cuda import host_driver
+
+
+def test_without_cupy_the_error_names_the_extras_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(
+        CudaUnavailableError, match=r'CuPy is not installed.*pip install "\.\[cuda12\]".*cuda13'
+    ):
+        open_cuda(0)
+
+
+def test_without_nvrtc_the_error_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(CudaUnavailableError, match=r"NVRTC cannot be loaded.*cuda12"):
+        Compiler(90)
+
+
+@pytest.mark.parametrize(
+    ("driver", "message"),
+    [
+        (0, "no NVIDIA driver"),
+        (12080, "supports CUDA 12, but CuPy was built for CUDA 13"),
+        (13000, "start: oops"),
+    ],
+)
+def test_a_missing_or_old_driver_is_told_from_other_faults(driver, message):
+    assert message in explain_driver(driver, 13010, "oops")
+
+
+@pytest.mark.parametrize(
+    ("count", "message"),
+    [(0, "sees no GPU"), (1, "there is 1 GPU, cuda:0"), (2, "are 2 GPUs, cuda:0 to cuda:1")],
+)
+def test_a_missing_device_is_reported_with_the_number_that_there_are(count, message):
+    with pytest.raises(CudaUnavailableError, match=message):
+        require_device(2, count)
+
+
+def test_a_working_device_passes_the_check_at_start(rig, monkeypatch):
+    monkeypatch.setattr(startup, "CupyDriver", lambda ordinal: rig.backend.driver)
+    backend = open_cuda(0)
+    assert backend.device == "cuda:0"
+    assert backend.default_memory_limit() > 0
+
+
+def test_a_device_that_computes_wrongly_is_refused_at_start(monkeypatch):
+    driver = host_driver()
+    driver.gemm = lambda product: None
+    monkeypatch.setattr(startup, "CupyDriver", lambda ordinal: driver)
+    with pytest.raises(CudaUnavailableError, match=r"failed its start-up check.*times itself gave"):
+        open_cuda(0)
+
+
+def test_a_gpu_older_than_nvrtc_supports_is_refused_by_name(compiler):
+    with pytest.raises(CudaUnavailableError, match=r"compute capability 3\.0, but this NVRTC needs"):
+        Compiler(30)
+
+
+def test_a_compile_error_carries_the_compilers_message(compiler):
+    with pytest.raises(CompileError, match='"missing" is undefined'):
+        compiler.compile(Program(("walk",), "missing", 1).source(1))
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx_with_no_fused_multiply_add_or_flush_to_zero(compiler):
+    step = "DEVICE void step(Words w) { float x = load<float>(w[0]); store(w[0], x * x + x); }"
+    ptx = Compiler(9990).compile(Program(("walk",), "step", 1, step).source(1))
+    # An explicit rounding mode is what forbids the driver to fuse the two later.
+    assert b"mul.rn.f32" in ptx
+    assert b"add.rn.f32" in ptx
+    assert ptx.endswith(b"\0")

@@ -1,0 +1,179 @@
+"""The real CudaBackend without a GPU: its kernels compiled by g++, on host memory, with NumPy for GEMM.
+
+This checks what the kernels compute. It says nothing of CuPy, cuBLAS, CUDA's math library or speed.
+"""
+
+import ctypes
+import functools
+import hashlib
+import shutil
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import DType, Kind
+from teletensor_proto.wire import Bytes
+from teletensor_service.backends import cuda
+from teletensor_service.backends.cuda.backend import CudaBackend
+from teletensor_service.backends.cuda.driver import BLOCK, Gemm, Launcher, Matrices
+
+_STAND_INS = Path(__file__).with_name("host_cuda_include")
+_HEADERS = Path(cuda.__file__).with_name("include")
+_BUILT = Path(__file__).parents[2] / "build" / "host_cuda"
+_COMMAND = (
+    "g++",
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-pipe",
+    "-ffp-contract=off",
+    f"-I{_STAND_INS}",
+    f"-I{_HEADERS}",
+)
+# Without the default libraries, the sanitizer reports to threads.cpp. No two kernels share a symbol.
+_KERNEL_FLAGS = (
+    "-fsanitize=signed-integer-overflow,float-cast-overflow,alignment",
+    *("-fno-gnu-unique", "-Wl,-Bsymbolic", "-nodefaultlibs", "-lm", "-lc", "-lgcc"),
+)
+_CAPACITY = 1 << 32
+_GUARD_BYTES = 64
+_JUNK = 0xCD
+# The coroutines are global, and several engines may share a test process.
+_ONE_LAUNCH = threading.Lock()
+
+
+@functools.cache
+def _toolchain_digest() -> bytes:
+    files = sorted((*_STAND_INS.iterdir(), *_HEADERS.iterdir()))
+    version = subprocess.run(("g++", "--version"), capture_output=True, check=True).stdout
+    return hashlib.sha256(b"".join((version, *(file.read_bytes() for file in files)))).digest()
+
+
+def _build(source: str, flags: tuple[str, ...]) -> str:
+    """The path of a shared library, which is kept from one test run to the next."""
+    digest = hashlib.sha256(_toolchain_digest() + repr((source, _COMMAND, flags)).encode())
+    library = _BUILT / f"{digest.hexdigest()}.so"
+    if not library.exists():
+        _BUILT.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_BUILT) as folder:
+            partial = Path(folder, "kernel.so")
+            command = (*_COMMAND, "-x", "c++", "-", *flags, "-o", str(partial))
+            result = subprocess.run(command, input=source, capture_output=True, text=True)
+            if result.returncode:
+                raise RuntimeError(f"g++ refused a kernel:\n{result.stderr}\n{source}")
+            partial.replace(library)
+    return str(library)
+
+
+@functools.cache
+def _launch_function() -> Callable[..., bytes | None]:
+    library = _build('#include "threads.cpp"', ("-O1", f"-DTHREADS={BLOCK}"))
+    launch = ctypes.CDLL(library, ctypes.RTLD_GLOBAL).launch
+    launch.argtypes = (ctypes.c_void_p, ctypes.c_uint, ctypes.c_char_p)
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+class HostMemory:
+    """Full of junk, as a pooled buffer would be, and between guards that show a stray write."""
+
+    def __init__(self, nbytes: int) -> None:
+        padded = np.full(nbytes + 3 * _GUARD_BYTES, _JUNK, np.uint8)
+        start = _GUARD_BYTES + -padded.ctypes.data % 64
+        self.ptr: int = padded.ctypes.data + start
+        self._guards = padded[:start], padded[start + nbytes :]
+
+    def guards_are_intact(self) -> bool:
+        return all((guard == _JUNK).all() for guard in self._guards)
+
+
+class HostDriver:
+    description = "CUDA kernels compiled for the host"
+
+    def __init__(self) -> None:
+        self.memories: weakref.WeakSet[HostMemory] = weakref.WeakSet()
+
+    def attach(self) -> None:
+        pass
+
+    def free_bytes(self) -> int:
+        return _CAPACITY
+
+    def allocate(self, nbytes: int) -> HostMemory:
+        if nbytes > _CAPACITY:
+            raise MemoryError(f"the stand-in device has {_CAPACITY} bytes")
+        memory = HostMemory(nbytes)
+        self.memories.add(memory)
+        return memory
+
+    def to_device(self, address: int, data: Bytes) -> None:
+        ctypes.memmove(address, bytes(data), memoryview(data).nbytes)
+
+    def to_host(self, address: int, nbytes: int) -> bytes:
+        return ctypes.string_at(address, nbytes)
+
+    def load(self, source: str) -> Launcher:
+        launch = _launch_function()
+        library = ctypes.CDLL(_build(source, _KERNEL_FLAGS))
+
+        def launcher(blocks: int, parameter: bytes) -> None:
+            assert 0 < blocks < 2**31
+            assert len(parameter) == library.parameter_bytes() <= 4096
+            with _ONE_LAUNCH:
+                fault = launch(library.run, blocks, parameter)
+            if fault:
+                raise RuntimeError(f"{fault.decode()} in this kernel:\n{source}")
+
+        return launcher
+
+    def has_gemm(self, dtype: DType) -> bool:
+        return dtypes.kind_of(dtype) >= Kind.FLOAT
+
+    def gemm(self, product: Gemm) -> None:
+        assert self.has_gemm(product.dtype)
+        assert not product.out.transposed
+        wide = dtypes.widened(product.dtype)
+        left = _matrices(product, product.left, product.rows, product.inner)
+        right = _matrices(product, product.right, product.inner, product.columns)
+        with np.errstate(all="ignore"):
+            _matrices(product, product.out, product.rows, product.columns)[...] = left.astype(
+                wide
+            ) @ right.astype(wide)
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _matrices(product: Gemm, matrices: Matrices, rows: int, columns: int) -> np.ndarray:
+    if matrices.transposed:
+        return _matrices(product, matrices._replace(transposed=False), columns, rows).swapaxes(1, 2)
+    # What cuBLAS demands of a leading dimension.
+    assert 1 <= columns <= matrices.row_stride < 2**31
+    assert matrices.batch_stride >= 0
+    shape, strides = (product.batch, rows, columns), (matrices.batch_stride, matrices.row_stride, 1)
+    return array_at(matrices.address, product.dtype, shape, strides)
+
+
+def array_at(address: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    """Host memory as an array. Strides count elements, and none is negative."""
+    span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (span * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memory, 0, [stride * dtype.itemsize for stride in strides])
+
+
+def host_driver() -> HostDriver:
+    """Skips the calling test on a machine without g++."""
+    if shutil.which("g++") is None:
+        pytest.skip("running CUDA kernels on the host needs g++")
+    return HostDriver()
+
+
+def host_cuda_backend(device: str = "cuda:0") -> CudaBackend:
+    return CudaBackend(host_driver(), device)
