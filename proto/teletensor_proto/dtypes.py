@@ -71,7 +71,8 @@ def _named(name: str) -> DType:
     if name == "bfloat16":
         import ml_dtypes  # slow to import, and most programs never need it
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype(name)
 
 
@@ -158,6 +159,13 @@ def require_fit(value: int, dtype: DType) -> None:
         low, high = integer_range(dtype)
         if not low <= value <= high:
             raise ScalarOverflowError(f"{shown(value)} does not fit {dtype}, which holds {low} to {high}")
+
+
+def as_float(value: int) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        raise ScalarOverflowError(f"{shown(value)} is too large for any dtype") from None
 
 
 def require_cast(source: DType, target: DType) -> None:

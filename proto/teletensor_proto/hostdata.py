@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import dtypes
 from .dtypes import DType, Kind
-from .errors import ArgumentError, DTypeError, ScalarOverflowError, TooLargeError, shown
+from .errors import ArgumentError, ScalarOverflowError, TooLargeError
 from .layout import MAX_RANK, Shape, Spec, boxes
 
 HostArray: TypeAlias = NDArray[Any]
@@ -68,7 +68,7 @@ def from_nested(
     data: object, dtype: DType | None, default_float: DType, to_number: Callable[[object], dtypes.Scalar]
 ) -> HostArray:
     """An array from nested lists. `to_number` converts, or refuses, a leaf that is not a Python number."""
-    shape, leaves = _flatten(data)
+    shape, leaves = _flatten(data, to_number)
     types = set(map(type, leaves))
     if not types <= dtypes.SCALAR_KINDS.keys():
         leaves = [leaf if type(leaf) in dtypes.SCALAR_KINDS else to_number(leaf) for leaf in leaves]
@@ -99,13 +99,16 @@ def _integers(leaves: list[Any], has_floats: bool, dtype: DType) -> HostArray:
 _SEQUENCES = (list, tuple, range)
 
 
-def _flatten(data: object) -> tuple[Shape, list[Any]]:
+def _flatten(data: object, to_number: Callable[[object], dtypes.Scalar]) -> tuple[Shape, list[Any]]:
     shape: list[int] = []
     level: list[Any] = [data]
     while any(nested := [issubclass(item_type, _SEQUENCES) for item_type in set(map(type, level))]):
         if len(shape) == MAX_RANK:
             raise TooLargeError(f"the data is nested more than {MAX_RANK} deep")
         if not all(nested):
+            stray = next(item for item in level if not isinstance(item, _SEQUENCES))
+            if type(stray) not in dtypes.SCALAR_KINDS:
+                to_number(stray)
             raise ArgumentError(f"the data is ragged: lists and numbers are mixed at depth {len(shape)}")
         lengths = sorted(set(map(len, level)))
         if len(lengths) > 1:
@@ -115,7 +118,3 @@ def _flatten(data: object) -> tuple[Shape, list[Any]]:
         shape.append(lengths[0])
         level = list(itertools.chain.from_iterable(level))
     return tuple(shape), level
-
-
-def not_a_number(leaf: object) -> DTypeError:
-    return DTypeError(f"expected a number, but got {shown(leaf)}")

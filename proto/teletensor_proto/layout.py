@@ -35,9 +35,7 @@ class Spec:
         self.contiguous = strides == dense_strides(shape)
 
     def __repr__(self) -> str:
-        return (
-            f"Spec({self.dtype}, {self.shape}, strides={self.strides}, offset={self.offset}, {self.device})"
-        )
+        return f"Spec({self.dtype}, {self.shape}, strides={self.strides}, offset={self.offset}, {self.device})"
 
     def view(self, shape: Shape, strides: Shape, offset: int) -> "Spec":
         """Another layout on the same storage."""

@@ -143,9 +143,7 @@ class HostDriver:
         left = _matrices(product, product.left, product.rows, product.inner)
         right = _matrices(product, product.right, product.inner, product.columns)
         with np.errstate(all="ignore"):
-            _matrices(product, product.out, product.rows, product.columns)[...] = left.astype(
-                wide
-            ) @ right.astype(wide)
+            _matrices(product, product.out, product.rows, product.columns)[...] = left.astype(wide) @ right.astype(wide)
 
     def synchronize(self) -> None:
         pass

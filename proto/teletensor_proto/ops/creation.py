@@ -25,9 +25,7 @@ def _constant(name: str, value: int, summary: str) -> Op:
         output = dense(shape, dtypes.as_dtype(dtype), device)
         return Call(Effect.COMPUTE, (output,), output.size, kernel="constant", kernel_args={"value": value})
 
-    return Op(
-        name, summary, (), rule, {"shape": params.INTEGERS, "dtype": params.DTYPE.defaulting_to("float32")}
-    )
+    return Op(name, summary, (), rule, {"shape": params.INTEGERS, "dtype": params.DTYPE.defaulting_to("float32")})
 
 
 def _full(device: str, value: Operand, *, shape: Shape, dtype: str | None) -> Call:

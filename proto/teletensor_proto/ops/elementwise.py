@@ -144,9 +144,7 @@ BITWISE_OR = _arithmetic("bitwise_or", 2, BITS, "x1 | x2")
 BITWISE_XOR = _arithmetic("bitwise_xor", 2, BITS, "x1 ^ x2")
 BITWISE_INVERT = _arithmetic("bitwise_invert", 1, BITS, "~x")
 
-WHERE = Op(
-    "where", "x1 where the condition is nonzero, else x2", ("condition", *_NAMES[2]), _where, _FLOAT_DTYPE
-)
+WHERE = Op("where", "x1 where the condition is nonzero, else x2", ("condition", *_NAMES[2]), _where, _FLOAT_DTYPE)
 ASTYPE = Op("astype", "A copy in another dtype", ("x",), _astype, {"dtype": params.DTYPE})
 GELU = Op(
     "gelu",

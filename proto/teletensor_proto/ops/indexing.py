@@ -113,9 +113,7 @@ def _index(device: str, x: Spec, *indices: Spec, axis: int, from_end: bool = Tru
     shape, axis, limits = _selection(x, indices, axis, 1, from_end)
     output = dense(shape, x.dtype, device)
     work = 2 * output.size + sum(index.size for index in indices)
-    return Call(
-        Effect.COMPUTE, (output,), work, kernel="index", kernel_args={"axis": axis}, index_limits=limits
-    )
+    return Call(Effect.COMPUTE, (output,), work, kernel="index", kernel_args={"axis": axis}, index_limits=limits)
 
 
 def _take(device: str, x: Spec, indices: Spec, *, axis: int | None) -> Call:
@@ -163,11 +161,7 @@ SLICE = Op(
     "A view by basic indexing",
     ("x",),
     _slice,
-    {
-        "key": params.Param(
-            'a list of integers, [start, stop, step] slices, null for a new axis and "..."', _key
-        )
-    },
+    {"key": params.Param('a list of integers, [start, stop, step] slices, null for a new axis and "..."', _key)},
 )
 INDEX = Op(
     "index",
@@ -177,9 +171,7 @@ INDEX = Op(
     _AXIS,
 )
 TAKE = Op("take", "Gather along one axis", ("x", "indices"), _take, {"axis": params.INTEGER.optional()})
-EMBEDDING = Op(
-    "embedding", "The rows of a table for ids from 0 to its length - 1", ("ids", "weight"), _embedding
-)
+EMBEDDING = Op("embedding", "The rows of a table for ids from 0 to its length - 1", ("ids", "weight"), _embedding)
 ASSIGN = Op(
     "assign",
     "Write a value, broadcast and cast, over a tensor or view",

@@ -88,9 +88,7 @@ RESHAPE = Op(
     _reshape,
     {"shape": params.INTEGERS, "copy": params.FLAG.optional()},
 )
-PERMUTE_DIMS = Op(
-    "permute_dims", "A view with its axes reordered", ("x",), _permute_dims, {"axes": params.INTEGERS}
-)
+PERMUTE_DIMS = Op("permute_dims", "A view with its axes reordered", ("x",), _permute_dims, {"axes": params.INTEGERS})
 BROADCAST_TO = Op(
     "broadcast_to", "A view that repeats x to fill a shape", ("x",), _broadcast_to, {"shape": params.INTEGERS}
 )
@@ -102,6 +100,4 @@ CONCAT = Op(
     _concat,
     {"axis": params.INTEGER.optional().defaulting_to(0)},
 )
-STACK = Op(
-    "stack", "Join tensors along a new axis", ("*tensors",), _stack, {"axis": params.INTEGER.defaulting_to(0)}
-)
+STACK = Op("stack", "Join tensors along a new axis", ("*tensors",), _stack, {"axis": params.INTEGER.defaulting_to(0)})

@@ -56,7 +56,5 @@ SUM = Op("sum", "The sum over some axes", ("x",), _sum, {**_AXES, "dtype": param
 MEAN = Op("mean", "The mean over some axes", ("x",), _mean, {**_AXES, "float_dtype": params.FLOAT_DTYPE})
 MAX = _extreme("max", "The greatest value over some axes; NaN if there is one")
 MIN = _extreme("min", "The least value over some axes; NaN if there is one")
-ARGMAX = _extreme(
-    "argmax", "The first position of the greatest value, in C order over the axes", position=True
-)
+ARGMAX = _extreme("argmax", "The first position of the greatest value, in C order over the axes", position=True)
 ARGMIN = _extreme("argmin", "The first position of the least value, in C order over the axes", position=True)

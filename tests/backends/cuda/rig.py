@@ -41,9 +41,7 @@ class Rig:
         size = host.itemsize
         offset = (host.ctypes.data - whole.ctypes.data) // size
         spec = dense(host.shape, host.dtype, self.backend.device)
-        return self.backend.view(
-            uploaded.memory, spec.view(host.shape, tuple(s // size for s in host.strides), offset)
-        )
+        return self.backend.view(uploaded.memory, spec.view(host.shape, tuple(s // size for s in host.strides), offset))
 
     def get(self, array):
         return np.frombuffer(self.backend.download(array, self.empty), array.dtype).reshape(array.shape)
@@ -51,9 +49,7 @@ class Rig:
     def call(self, kernel, shape, dtype, *operands, **arguments):
         """Run a kernel into a new output. A NumPy scalar among the operands is passed as a scalar."""
         out = self.empty(shape, dtype)
-        self.backend.kernels[kernel](
-            self.backend, self.scratch, out, *map(self.operand, operands), **arguments
-        )
+        self.backend.kernels[kernel](self.backend, self.scratch, out, *map(self.operand, operands), **arguments)
         return self.get(out)
 
     def operand(self, value):
@@ -136,9 +132,7 @@ def assert_same(found, expected, label=""):
         np.testing.assert_array_equal(found_part, expected_part, label)
         if expected_part.dtype.kind == "f":
             zero = expected_part == 0
-            np.testing.assert_array_equal(
-                np.signbit(found_part[zero]), np.signbit(expected_part[zero]), label
-            )
+            np.testing.assert_array_equal(np.signbit(found_part[zero]), np.signbit(expected_part[zero]), label)
 
 
 def assert_close(found, expected, ulps, scale=0.0, label=""):
@@ -150,12 +144,8 @@ def assert_close(found, expected, ulps, scale=0.0, label=""):
     allowed = ulps * (float(limits.eps) * (size + scale) + float(limits.smallest_subnormal))
     for got, wanted in zip(_parts(found), expected_parts, strict=True):
         with np.errstate(all="ignore"):
-            wrong = ~(
-                (np.abs(got - wanted) <= allowed) | (got == wanted) | (np.isnan(got) & np.isnan(wanted))
-            )
-        assert not wrong.any(), (
-            f"{label} at {np.argwhere(wrong)[:4].tolist()}: {got[wrong][:4]} != {wanted[wrong][:4]}"
-        )
+            wrong = ~((np.abs(got - wanted) <= allowed) | (got == wanted) | (np.isnan(got) & np.isnan(wanted)))
+        assert not wrong.any(), f"{label} at {np.argwhere(wrong)[:4].tolist()}: {got[wrong][:4]} != {wanted[wrong][:4]}"
 
 
 def _parts(array):

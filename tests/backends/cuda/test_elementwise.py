@@ -73,9 +73,7 @@ def nodes_for(dtype):
         args = {1: (1,), 2: (1, 2), 3: (0, 1, 2)}[len(op.operands)]
         for attrs in VARIANTS.get(op.name, ({},)):
             try:
-                call = op.infer(
-                    tuple(dense((1,), dtype if arg else BOOL, "cuda:0") for arg in args), attrs, "cuda:0"
-                )
+                call = op.infer(tuple(dense((1,), dtype if arg else BOOL, "cuda:0") for arg in args), attrs, "cuda:0")
             except TeletensorError:
                 continue
             assert call.effect is Effect.ELEMENTWISE

@@ -48,9 +48,7 @@ def test_outputs_may_overwrite_each_others_inputs_through_any_strides(rig):
     x, y = random((50, 30), FLOAT32, 1), random((30, 100), FLOAT32, 2)
     first, whole = rig.put(x), rig.put(y)
     second = whole[::-1, ::2].matrix_transpose()
-    rig.backend.plan(Graph((tensor(FLOAT32),) * 2, (1, 0))).run(
-        x.shape, (first, second), (first, second), (), None
-    )
+    rig.backend.plan(Graph((tensor(FLOAT32),) * 2, (1, 0))).run(x.shape, (first, second), (first, second), (), None)
     assert_same(rig.get(first), y[::-1, ::2].T)
     y[::-1, ::2] = x.T
     assert_same(rig.get(whole), y)
@@ -121,9 +119,7 @@ def test_a_download_gives_c_order_and_copies_only_what_is_strided(rig):
     assert rig.backend.download(rig.put(x.T[::-2]), rig.scratch) == cast(x.T[::-2], x.dtype).tobytes()
 
 
-@pytest.mark.parametrize(
-    "key", [-1, (1, ...), (..., None, 2), np.s_[::-2, 1:4], np.s_[None, 1:, -2, ::4]], ids=str
-)
+@pytest.mark.parametrize("key", [-1, (1, ...), (..., None, 2), np.s_[::-2, 1:4], np.s_[None, 1:, -2, ::4]], ids=str)
 def test_basic_indexing_of_a_device_array_is_numpys(rig, key):
     x = random((4, 5, 6), COMPLEX128)
     assert_same(rig.get(rig.put(x)[key]), x[key])

@@ -100,15 +100,11 @@ def test_lengths_beyond_what_gemm_takes_go_to_the_generated_kernel(rig, spy, mon
 
 @pytest.mark.parametrize("left_transposed", [False, True])
 @pytest.mark.parametrize("right_transposed", [False, True])
-def test_the_arguments_for_cublas_mean_the_same_product_in_column_major_terms(
-    left_transposed, right_transposed
-):
+def test_the_arguments_for_cublas_mean_the_same_product_in_column_major_terms(left_transposed, right_transposed):
     x1, x2, out = random((2, 3, 4), FLOAT32, 1), random((2, 4, 5), FLOAT32, 2), np.zeros((2, 3, 5), FLOAT32)
     stored = [(x.mT if flip else x).copy() for x, flip in ((x1, left_transposed), (x2, right_transposed))]
     operands = zip((*stored, out), (left_transposed, right_transposed, False), strict=True)
-    product = Gemm(
-        FLOAT32, 2, 3, 4, 5, *(Matrices(x.ctypes.data, flip, x.shape[2], x[0].size) for x, flip in operands)
-    )
+    product = Gemm(FLOAT32, 2, 3, 4, 5, *(Matrices(x.ctypes.data, flip, x.shape[2], x[0].size) for x, flip in operands))
 
     (
         transa,

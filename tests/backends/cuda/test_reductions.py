@@ -62,9 +62,7 @@ def test_4096_half_precision_ones_sum_to_4096_over_each_axis(rig):
 
 
 def test_a_mean_may_have_a_narrower_dtype_than_its_source(rig):
-    assert_same(
-        rig.reduce("mean", np.array([2.0**40 + 3, -(2.0**40)]), (0,), FLOAT32), np.array([1.5], FLOAT32)
-    )
+    assert_same(rig.reduce("mean", np.array([2.0**40 + 3, -(2.0**40)]), (0,), FLOAT32), np.array([1.5], FLOAT32))
 
 
 def test_max_finds_nan_and_minus_infinity(rig):
@@ -141,9 +139,7 @@ def test_softmax_matches_scipy_along_each_axis(rig, dtype):
     x = random((3, 1100, 5), dtype)[::-1]
     for axis in range(3):
         wanted = scipy.special.softmax(x.astype(FLOAT64), axis)
-        assert_close(
-            rig.call("softmax", x.shape, dtype, x, axis=axis), wanted, 1 if dtype.itemsize == 2 else 32
-        )
+        assert_close(rig.call("softmax", x.shape, dtype, x, axis=axis), wanted, 1 if dtype.itemsize == 2 else 32)
 
 
 def test_softmax_survives_large_and_masked_logits(rig):

@@ -13,9 +13,7 @@ from tests.support.host_cuda import host_driver
 
 def test_without_cupy_the_error_names_the_extras_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(
-        CudaUnavailableError, match=r'CuPy is not installed.*pip install "\.\[cuda12\]".*cuda13'
-    ):
+    with pytest.raises(CudaUnavailableError, match=r'CuPy is not installed.*pip install "\.\[cuda12\]".*cuda13'):
         open_cuda(0)
 
 

@@ -18,9 +18,7 @@ class DeviceArray:
 
     __slots__ = ("address", "dtype", "memory", "shape", "strides")
 
-    def __init__(
-        self, memory: DeviceMemory, address: int, shape: Shape, strides: Shape, dtype: DType
-    ) -> None:
+    def __init__(self, memory: DeviceMemory, address: int, shape: Shape, strides: Shape, dtype: DType) -> None:
         self.memory = memory
         self.address = address
         self.shape = shape

@@ -30,9 +30,7 @@ def _arange(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, *, start
     # Unsigned 64-bit arithmetic wraps, which makes it exact for every integer dtype.
     whole = dtypes.kind_of(out.dtype) is Kind.INTEGER
     dtype = dtypes.UINT64 if whole else dtypes.FLOAT64
-    first, distance = (
-        walk.scalar_words(np.array(n % (1 << 64) if whole else n, dtype)) for n in (start, step)
-    )
+    first, distance = (walk.scalar_words(np.array(n % (1 << 64) if whole else n, dtype)) for n in (start, step))
     words = first + distance + walk.elements(out.shape, (out,)).words
     program = Program(("elementwise",), instance("arange", [out.dtype, dtype]), len(words))
     backend.cache.launch(program, blocks_for(out.size), words, scratch)
@@ -102,9 +100,7 @@ class CudaBackend:
 
     def copy(self, target: DeviceArray, source: Array) -> None:
         if target.size:
-            graph = copy_graph(
-                source.dtype, target.dtype, INPUT if isinstance(source, DeviceArray) else SCALAR
-            )
+            graph = copy_graph(source.dtype, target.dtype, INPUT if isinstance(source, DeviceArray) else SCALAR)
             self.plan(graph).run(target.shape, (source,), (target,), (), _no_scratch)
 
     def on_device(self, operand: Array, scratch: Scratch) -> DeviceArray:

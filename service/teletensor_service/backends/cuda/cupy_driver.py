@@ -138,9 +138,7 @@ class CupyDriver:
         with self._stream:  # CuPy gives cuBLAS the thread's current stream
             factors = np.array([1, 0], dtypes.widened(product.dtype))
             one = factors.ctypes.data
-            self._cublas.gemmStridedBatchedEx(
-                self._handle, *cublas_arguments(product, one, one + factors.itemsize)
-            )
+            self._cublas.gemmStridedBatchedEx(self._handle, *cublas_arguments(product, one, one + factors.itemsize))
 
     def synchronize(self) -> None:
         self._stream.synchronize()

@@ -23,9 +23,7 @@ class Extremes:
     def __init__(self) -> None:
         self._free_slots: list[tuple[DeviceMemory, int]] = []
 
-    def start(
-        self, backend: "CudaBackend", indices: DeviceArray, scratch: Scratch
-    ) -> Callable[[], tuple[int, int]]:
+    def start(self, backend: "CudaBackend", indices: DeviceArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
         if not self._free_slots:
             page = backend.allocate(_SLOTS_PER_PAGE * _SLOT_BYTES)
             self._free_slots += [(page, page.ptr + at * _SLOT_BYTES) for at in range(_SLOTS_PER_PAGE)]

@@ -42,8 +42,7 @@ def _programs(graph: Graph, header: str, entry: str) -> dict[bool, Program]:
     words = codegen.scalar_word_count(graph) + _REDUCTION_WORDS + walk.most_words(codegen.array_count(graph))
     headers, struct = (codegen.function_header(graph), header), codegen.graph_struct(graph)
     return {
-        linear: Program(headers, entry.format(linear=str(linear).lower()), words, struct)
-        for linear in (False, True)
+        linear: Program(headers, entry.format(linear=str(linear).lower()), words, struct) for linear in (False, True)
     }
 
 

@@ -29,9 +29,7 @@ class _Selection:
         self.place_count = math.prod(x.shape[axis:end])
         self.axis_words = tuple(word for at in range(axis, end) for word in (x.shape[at], x.strides[at]))
         # `x` as it would be selected if every index were 0.
-        self.origin = x.with_layout(
-            self.shape, (*x.strides[:axis], *(0,) * len(self.points), *x.strides[end:])
-        )
+        self.origin = x.with_layout(self.shape, (*x.strides[:axis], *(0,) * len(self.points), *x.strides[end:]))
         self._trailing = (None,) * (x.ndim - end)
 
     def aligned(self, per_point: DeviceArray) -> DeviceArray:

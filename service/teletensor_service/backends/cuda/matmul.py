@@ -24,9 +24,7 @@ _FEW_CALLS = 32
 _MULTIPLIES_WORTH_A_CALL = 1 << 20
 
 
-def matmul(
-    backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray
-) -> None:
+def matmul(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> None:
     if x1.size == 0:
         backend.copy(out, np.zeros((), out.dtype))
         return
@@ -61,9 +59,7 @@ def _multiply_and_sum(
     plan.run(shape, (x1[..., None], x2[..., None, :, :]), (out[..., None, :],), (len(shape) - 2,), scratch)
 
 
-def _gemm(
-    backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray
-) -> None:
+def _gemm(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> None:
     dtype, size, batch = out.dtype, out.dtype.itemsize, out.shape[:-2]
     (rows, inner), columns = x1.shape[-2:], out.shape[-1]
     (x1, left), (x2, right) = (_for_gemm(backend, scratch, x, dtype) for x in (x1, x2))
@@ -94,9 +90,7 @@ def _gemm(
         backend.driver.gemm(Gemm(dtype, batched.length, rows, inner, columns, *operands))
 
 
-def _for_gemm(
-    backend: "CudaBackend", scratch: Scratch, x: DeviceArray, dtype: DType
-) -> tuple[DeviceArray, Matrices]:
+def _for_gemm(backend: "CudaBackend", scratch: Scratch, x: DeviceArray, dtype: DType) -> tuple[DeviceArray, Matrices]:
     """`x`, copied only if GEMM cannot read it as it is, and its first matrix."""
     if x.dtype == dtype and all(stride >= 0 for stride in x.strides[:-2]):
         for transposed in (False, True):

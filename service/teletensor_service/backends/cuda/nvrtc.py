@@ -48,9 +48,7 @@ class Compiler:
         nvrtc, headers = self._nvrtc, _headers()
         options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={self._target}")]
         program = self._checked(
-            nvrtc.nvrtcCreateProgram(
-                source.encode(), b"kernel.cu", len(headers), [*headers.values()], [*headers]
-            )
+            nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), [*headers.values()], [*headers])
         )
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

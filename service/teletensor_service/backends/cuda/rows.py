@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 def softmax(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x: DeviceArray, *, axis: int) -> None:
     team = teams.arrange(x.shape, (axis,))
     program = Program(("rows",), instance("softmax", [x.dtype]), 2 + walk.most_words(2))
-    backend.cache.launch(
-        program, team.tiles, team.words + walk.rows(x.shape, (axis,), (out, x)).words, scratch
-    )
+    backend.cache.launch(program, team.tiles, team.words + walk.rows(x.shape, (axis,), (out, x)).words, scratch)
 
 
 def layer_norm(
@@ -38,18 +36,12 @@ def layer_norm(
     axes = tuple(range(x.ndim - rank, x.ndim))
     team = teams.arrange(x.shape, axes)
     entry = instance("layer_norm", [operand.dtype for operand in operands])
-    words = (
-        walk.scalar_words(np.array(eps, np.float64))
-        + team.words
-        + walk.rows(x.shape, axes, (out, *operands)).words
-    )
+    words = walk.scalar_words(np.array(eps, np.float64)) + team.words + walk.rows(x.shape, axes, (out, *operands)).words
     backend.cache.launch(Program(("rows",), entry, 3 + walk.most_words(4)), team.tiles, words, scratch)
 
 
 def position_kernel(name: str) -> Kernel:
-    def kernel(
-        backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x: DeviceArray, *, axes: Shape
-    ) -> None:
+    def kernel(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x: DeviceArray, *, axes: Shape) -> None:
         backend.reduce(name, out, x, axes, scratch)
 
     return kernel

@@ -1,0 +1,129 @@
+"""The one way from a public function to the queue: check the call, make its result, queue the op."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from teletensor_proto import dtypes
+from teletensor_proto.errors import ArgumentError, DTypeError, TeletensorError
+from teletensor_proto.ops import Call, Effect, Op
+from teletensor_proto.ops.indexing import ASSIGN
+
+from . import _creation, _dtypes, _tensor
+from ._queue import OpQueue
+from ._session import current_queue
+from ._sites import caller_site
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+_VIEW = Effect.VIEW
+_FLOAT32 = dtypes.FLOAT32
+
+
+def apply(op: Op, *operands: Any, **attrs: Any) -> "Tensor":
+    """Queue an op that has one result."""
+    queue, call, references, operands = _prepare(op, operands, attrs)
+    # Made before the op is queued, so that an interrupt in between leaks nothing on the server.
+    result = _tensor.new_tensor(queue, call.outputs[0])
+    if call.effect is _VIEW:
+        result._family = operands[0]._family = operands[0]._family or object()
+    instruction = (op.name, (result._id,), references, call.attrs, caller_site(2))
+    queue.push((instruction,), 1 + call.work * queue.cost_per_work)
+    return result
+
+
+def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
+    """Queue an op that changes its first operand."""
+    queue, call, references, operands = _prepare(op, operands, attrs)
+    queue.push(((op.name, (), references, call.attrs, caller_site(2)),), 1 + call.work * queue.cost_per_work)
+
+
+def apply_in_place(op: Op, target: "Tensor", other: Any) -> None:
+    """Queue `target = op(target, other)` as an op and an assignment, which the server fuses."""
+    queue, call, references, _operands = _prepare(op, (target, other), {})
+    result = call.outputs[0]
+    if result.shape != target.shape:
+        raise ArgumentError(f"a result of shape {result.shape} does not fit in place into {target.shape}", op.name)
+    if dtypes.kind_of(result.dtype) > dtypes.kind_of(target.dtype):
+        raise DTypeError(f"a {result.dtype} result cannot be stored in place as {target.dtype}", op.name)
+    work = call.work + ASSIGN.infer((target._spec, result), None, queue.device).work
+    temporary, site = queue.new_id(), caller_site(2)
+    compute = (op.name, (temporary,), references, call.attrs, site)
+    assign = (ASSIGN.name, (), (target._id, temporary), None, site)
+    queue.push((compute, assign, temporary), 2 + work * queue.cost_per_work)
+
+
+def _prepare(
+    op: Op, operands: tuple[Any, ...], attrs: dict[str, Any]
+) -> tuple[OpQueue, Call, list[Any], tuple[Any, ...]]:
+    """The queue, the rule's answer and the wire form of the operands; and the operands, to be kept alive."""
+    queue: OpQueue | None = None
+    kinds: list[Any] = []
+    references: list[Any] = []
+    any_wide_integer = False
+    for operand in operands:
+        kind = type(operand)
+        if kind is float or kind is int or kind is bool:
+            kinds.append(kind)
+            references.append((operand,))
+            if kind is int and not 0 <= operand <= 127:
+                any_wide_integer = True
+        elif isinstance(operand, _tensor.Tensor):
+            kinds.append(operand._spec)
+            references.append(operand._id)
+            if operand._queue is not queue:
+                queue = operand._queue if queue is None else queue_of(operands)
+        elif kind is complex:
+            kinds.append(kind)
+            references.append((operand.real, operand.imag))
+        else:
+            return _prepare(op, _uploaded(op, operands), attrs)
+    if queue is None:
+        queue = current_queue()
+    if _dtypes.default_float is not _FLOAT32 and "float_dtype" in op.params:
+        attrs["float_dtype"] = _dtypes.default_float
+    call = op.infer(tuple(kinds), attrs, queue.device)
+    if any_wide_integer:
+        _fit_integers(op, call, operands, references)
+    return queue, call, references, operands
+
+
+def _fit_integers(op: Op, call: Call, operands: tuple[Any, ...], references: list[Any]) -> None:
+    for at, operand in enumerate(operands):
+        if type(operand) is int:
+            try:
+                dtypes.require_fit(operand, call.operand_dtypes[at])
+                if not -(1 << 63) <= operand < 1 << 64:
+                    references[at] = (dtypes.as_float(operand),)
+            except TeletensorError as error:
+                error.op = op.name
+                raise
+
+
+def queue_of(values: tuple[Any, ...]) -> OpQueue:
+    """The one queue of all tensors among `values`, or the current one if there are none."""
+    queues = {value._queue for value in values if isinstance(value, _tensor.Tensor)}
+    for queue in queues:
+        queue.require_open()
+    if len(queues) > 1:
+        raise ArgumentError("these tensors belong to different sessions; copy one with tt.asarray(x.into_data())")
+    return queues.pop() if queues else current_queue()
+
+
+def _uploaded(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Arrays and lists become tensors beside the other operands. A NumPy scalar keeps its dtype."""
+    queue = queue_of(operands)
+
+    def convert(operand: Any) -> Any:
+        if not isinstance(operand, np.generic):
+            for scalar_type in dtypes.SCALAR_KINDS:
+                if isinstance(operand, scalar_type):
+                    return scalar_type(operand)
+        return _creation.tensor_from(operand, None, queue)
+
+    try:
+        return tuple(map(convert, operands))
+    except TeletensorError as error:
+        error.op = op.name
+        raise

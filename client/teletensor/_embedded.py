@@ -1,0 +1,76 @@
+"""The server that this process starts for itself, as a child on loopback, when it is given no address."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+from teletensor_proto.errors import UnavailableError
+
+from ._address import Address, parse_address
+
+_SERVER_MODULES = (
+    "fastapi",
+    "uvicorn",
+    "typer",
+    "scipy",
+    "grpc_health",
+    "grpc_reflection",
+    "threadpoolctl",
+    "psutil",
+)
+_ARGUMENTS = ("serve", "--embedded", "--host", "127.0.0.1", "--http-port", "0", "--grpc-port", "0")
+
+
+class EmbeddedServer:
+    """It exits when its standard input closes, which happens however this process ends."""
+
+    def __init__(self) -> None:
+        if not all(map(importlib.util.find_spec, _SERVER_MODULES)):
+            raise UnavailableError(
+                "no server address was given, and this install has no server of its own. Either name one, with "
+                'tt.connect("grpc://HOST:50051") or TELETENSOR_URL, or run pip install ".[server]" in the '
+                "teletensor source folder"
+            )
+        self._process = subprocess.Popen(
+            # -P keeps files in the working directory from shadowing the server's imports.
+            [sys.executable, "-P", "-m", "teletensor_service", *_ARGUMENTS],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            # Ctrl-C in the terminal is for the program, which may well go on.
+            start_new_session=True,
+        )
+        self._parent = os.getpid()
+        try:
+            lines = self._process.stdout or ()
+            report: dict[str, str] = next((json.loads(line) for line in lines if line.startswith(b"{")), {})
+            if "grpc" not in report:
+                cause = report.get("error", "it exited; its output has the cause")
+                raise UnavailableError(f"the embedded server did not start: {cause}")
+        except BaseException:
+            self.stop()
+            raise
+        self._grpc, self._http = parse_address(report["grpc"]), parse_address(report["http"])
+
+    @property
+    def address(self) -> Address:
+        """gRPC is faster, but does not survive a fork."""
+        return self._grpc if os.getpid() == self._parent else self._http
+
+    @property
+    def running(self) -> bool:
+        return os.getpid() != self._parent or self._process.poll() is None
+
+    def release_pipes(self) -> None:
+        """A forked child does this at once, or it would keep the server alive."""
+        for pipe in (self._process.stdin, self._process.stdout):
+            if pipe is not None:
+                pipe.close()
+
+    def stop(self) -> None:
+        self.release_pipes()
+        if os.getpid() == self._parent:
+            self._process.kill()
+            self._process.wait()

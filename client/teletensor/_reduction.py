@@ -1,0 +1,43 @@
+"""Functions that combine the elements along some axes, by default all."""
+
+from typing import TypeAlias
+
+from teletensor_proto.ops import reduction
+
+from . import _dtypes
+from ._dispatch import apply
+from ._dtypes import DTypeLike
+from ._tensor import Tensor
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+
+def sum(x: Tensor, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+    """The sum. Booleans and integers add up as 64-bit integers, and half precision in float32 or wider."""
+    resolved = None if dtype is None else _dtypes.resolve(dtype)
+    return apply(reduction.SUM, x, axis=axis, dtype=resolved, keepdims=keepdims)
+
+
+def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean. Booleans and integers give the default float dtype."""
+    return apply(reduction.MEAN, x, axis=axis, keepdims=keepdims)
+
+
+def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The greatest value, or NaN if there is one."""
+    return apply(reduction.MAX, x, axis=axis, keepdims=keepdims)
+
+
+def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The least value, or NaN if there is one."""
+    return apply(reduction.MIN, x, axis=axis, keepdims=keepdims)
+
+
+def argmax(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The first position of the greatest value, or of NaN. Several axes count as one, in C order."""
+    return apply(reduction.ARGMAX, x, axis=axis, keepdims=keepdims)
+
+
+def argmin(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The first position of the least value, or of NaN. Several axes count as one, in C order."""
+    return apply(reduction.ARGMIN, x, axis=axis, keepdims=keepdims)

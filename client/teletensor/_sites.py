@@ -1,0 +1,53 @@
+"""Numbers the lines of user code that issue ops, so that a late error can name its line.
+
+Only the number goes to the server. File names stay here.
+"""
+
+import itertools
+import sys
+from pathlib import Path
+from types import CodeType, FrameType
+
+from teletensor_proto.errors import TeletensorError
+
+_PACKAGE = str(Path(__file__).with_name("_"))
+_INTERNAL = 0
+_CACHED_PLACES = 1 << 16
+
+_numbers = itertools.count(1)
+_site_of_line: dict[str, int] = {}
+_line_of_site: dict[int, str] = {}
+# A frame's line number takes time to work out and its code takes time to hash; an id and an offset do not.
+# The code is kept so that its id is not reused.
+_places: dict[tuple[int, int], tuple[int, CodeType]] = {}
+
+
+def caller_site(depth: int) -> int | None:
+    """The site of the nearest frame outside this package. The caller's nearest `depth` frames are inside it."""
+    try:
+        frame: FrameType | None = sys._getframe(depth + 1)
+    except ValueError:
+        return None
+    while frame is not None:
+        site = (_places.get((id(frame.f_code), frame.f_lasti)) or _learn(frame))[0]
+        if site != _INTERNAL:
+            return site
+        frame = frame.f_back
+    return None
+
+
+def _learn(frame: FrameType) -> tuple[int, CodeType]:
+    code, site = frame.f_code, _INTERNAL
+    if not code.co_filename.startswith(_PACKAGE):
+        line = f"{code.co_filename}:{frame.f_lineno}"
+        site = _site_of_line.setdefault(line, next(_numbers))
+        _line_of_site[site] = line
+    if len(_places) >= _CACHED_PLACES:
+        _places.clear()
+    _places[id(code), frame.f_lasti] = (site, code)
+    return site, code
+
+
+def locate(error: TeletensorError) -> TeletensorError:
+    error.location = _line_of_site.get(error.site or _INTERNAL)
+    return error

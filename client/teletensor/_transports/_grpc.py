@@ -1,0 +1,92 @@
+"""One bidirectional gRPC stream, which gRPC's own sending thread feeds straight from the queue."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import grpc
+
+from teletensor_proto import grpc_codec, wire
+from teletensor_proto.errors import TeletensorError, UnavailableError, error_from_wire
+from teletensor_proto.v1 import tensor_service_pb2 as pb
+
+from .._address import Address
+from ._base import CONNECT_SECONDS, Transport
+
+_IMPORTED_BY = os.getpid()
+
+
+class GrpcTransport(Transport):
+    def __init__(self, address: Address, token: str | None) -> None:
+        if os.getpid() != _IMPORTED_BY:
+            raise UnavailableError(
+                "gRPC does not survive a fork: in a forked process connect with http://, "
+                "or start processes with the 'spawn' method"
+            )
+        super().__init__(address, token)
+        self._channel = self._new_channel()
+
+    def _new_channel(self) -> grpc.Channel:
+        options = [
+            ("grpc.max_receive_message_length", 2 * wire.MAX_FRAME_BYTES),
+            ("grpc.enable_http_proxy", int(not self._address.is_local)),
+            # The queue does the retrying, and a new channel should not inherit an old one's backoff.
+            ("grpc.enable_retries", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            *grpc_codec.TRANSFER_OPTIONS,
+        ]
+        target = f"dns:///{self._address.authority}"
+        if self._address.scheme == "grpcs":
+            return grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
+        return grpc.insecure_channel(target, options)
+
+    def _explained(self, error: Any) -> TeletensorError:
+        code = dict(error.trailing_metadata() or ()).get(grpc_codec.CODE_TRAILER)
+        if code is not None:
+            return error_from_wire({"code": code, "message": error.details()})
+        details = error.details() or error.code().name
+        if "refused" not in details and self._address.port in (80, 8000, 8080):
+            details += "; if this is the HTTP port, use http://"
+        return self._unreachable(details)
+
+    def _call(self, method: str, request: Any, timeout: float) -> bytes:
+        call: Any = self._channel.unary_unary(f"/{grpc_codec.SERVICE}/{method}")
+        try:
+            return bytes(call(request.SerializeToString(), timeout=timeout, metadata=tuple(self._headers.items())))
+        except grpc.RpcError as error:
+            raise self._explained(error) from None
+        except ValueError as error:  # the channel was replaced in the meantime
+            raise self._unreachable(error) from None
+
+    def _open_session(self) -> Mapping[str, Any]:
+        request = pb.OpenSessionRequest(protocol_version=wire.PROTOCOL_VERSION)
+        session = pb.Session.FromString(self._call("OpenSession", request, CONNECT_SECONDS))
+        return {field.name: value for field, value in session.ListFields()}
+
+    def _close_session(self, timeout: float) -> None:
+        self._call("CloseSession", pb.SessionRequest(id=self.session_id), timeout)
+
+    def _disconnect(self) -> None:
+        self._channel.close()
+
+    def _messages(self, wanted: Callable[[], bool]) -> Iterator[bytes]:
+        while frames := self.queue.next_frames(1, wanted):
+            yield grpc_codec.serialize_frame(frames[0])
+
+    def _exchange(self) -> None:
+        if self.queue.outage:
+            broken, self._channel = self._channel, self._new_channel()
+            broken.close()
+        streaming = True
+        call: Any = self._channel.stream_stream(f"/{grpc_codec.SERVICE}/Exchange")
+        metadata = (*self._headers.items(), (wire.SESSION_HEADER, self.session_id))
+        replies = call(self._messages(lambda: streaming), metadata=metadata)
+        try:
+            for message in replies:
+                self.queue.receive(wire.decode_reply(grpc_codec.frame_content(message)))
+            raise self._unreachable("the stream ended")
+        except grpc.RpcError as error:
+            raise self._explained(error) from None
+        finally:
+            streaming = False
+            replies.cancel()

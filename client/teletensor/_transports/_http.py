@@ -1,0 +1,84 @@
+"""Frames in the bodies of HTTP/1.1 requests. Several run at once, and the server puts their batches in order."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import httpx
+
+from teletensor_proto import wire
+from teletensor_proto.errors import error_from_wire
+
+from .._address import Address
+from ._base import CONNECT_SECONDS, Transport
+
+# Few enough that a bulk transfer spreads over the lanes, and no lane waits for the others' replies.
+_FRAMES_IN_REQUEST = 8
+_SMALL_BODY_BYTES = 1 << 16
+
+
+class HttpTransport(Transport):
+    lanes = 4
+
+    def __init__(self, address: Address, token: str | None) -> None:
+        super().__init__(address, token)
+        self._sessions_url = f"{address}/v1/sessions"
+        self._client = httpx.Client(
+            headers={**self._headers, "accept-encoding": "identity"},
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            trust_env=not address.is_local,
+            limits=httpx.Limits(keepalive_expiry=30),
+        )
+
+    @contextlib.contextmanager
+    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._client.stream(method, self._sessions_url + path, **options) as response:
+                if response.is_success:
+                    yield response
+                    return
+                response.read()
+        except httpx.HTTPError as error:
+            refused = isinstance(error, httpx.ConnectError | httpx.TimeoutException)
+            hint = "" if refused or self._threads else "; if this is the gRPC port, use grpc://"
+            raise self._unreachable(f"{str(error) or type(error).__name__}{hint}") from None
+        try:
+            problem = response.json()
+            fields = {"code": problem["code"], "message": problem["detail"]}
+        except (ValueError, KeyError, TypeError):
+            raise self._unreachable(f"it answered {response.status_code} {response.reason_phrase}") from None
+        raise error_from_wire(fields)
+
+    def _open_session(self) -> Mapping[str, Any]:
+        body = {"protocol_version": wire.PROTOCOL_VERSION}
+        with self._request("POST", "", json=body, timeout=CONNECT_SECONDS) as response:
+            response.read()
+        with contextlib.suppress(ValueError):
+            if isinstance(session := response.json(), dict) and "protocol_version" in session:
+                return session
+        raise self._unreachable("something else answered")
+
+    def _close_session(self, timeout: float) -> None:
+        with self._request("DELETE", f"/{self.session_id}", timeout=timeout) as response:
+            response.read()
+
+    def _disconnect(self) -> None:
+        self._client.close()
+
+    def _exchange(self) -> None:
+        frames = self.queue.next_frames(_FRAMES_IN_REQUEST, lambda: True)
+        if not frames:
+            return
+        parts = [part for frame in frames for part in frame if part]
+        length = sum(map(len, parts))
+        headers = {"content-type": wire.FRAMES_MEDIA_TYPE, "content-length": str(length)}
+        content = b"".join(parts) if length <= _SMALL_BODY_BYTES else map(bytes, parts)
+        splitter = wire.FrameSplitter()
+        unanswered = len(frames)
+        with self._request("POST", f"/{self.session_id}/exchange", content=content, headers=headers) as response:
+            for piece in response.iter_bytes():
+                for frame in splitter.feed(piece):
+                    self.queue.receive(wire.decode_reply(frame))
+                    unanswered -= 1
+        if unanswered:
+            raise self._unreachable("its answer was cut short")

@@ -1,0 +1,224 @@
+"""Create, op, read and free, as both protocols offer them. Each answers after its work has run.
+
+A call that fails, or whose caller goes away, leaves no tensor behind.
+"""
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor_proto import dtypes, wire
+from teletensor_proto.dtypes import Scalar
+from teletensor_proto.errors import ArgumentError, NotFoundError, TeletensorError, shown
+from teletensor_proto.hostdata import HostArray, bytes_of, require_byte_count
+from teletensor_proto.layout import Shape, Spec, dense
+from teletensor_proto.ops import find_op
+
+from ..engine import Outcome
+from ..sessions import Registry, Session
+
+# Chunks that are queued in the engine while an earlier one is on the network.
+_CHUNKS_AHEAD = 4
+_LONGEST_TTL_SECONDS = 10 * 365 * 86400
+
+
+class Descriptor(NamedTuple):
+    id: str
+    shape: Shape
+    dtype: str
+    device: str
+
+    @property
+    def spec(self) -> Spec:
+        return dense(self.shape, dtypes.as_dtype(self.dtype), self.device)
+
+
+class TensorRef(NamedTuple):
+    id: str
+
+
+@contextlib.contextmanager
+def naming(public_id: str) -> Iterator[None]:
+    """The engine knows a tensor by a number, but the caller knows it by this id."""
+    try:
+        yield
+    except NotFoundError:
+        raise NotFoundError(f"there is no tensor {shown(public_id)}; it may have been freed") from None
+
+
+@contextlib.contextmanager
+def _kept_on_success(session: Session, tensor_ids: Sequence[int], ttl_seconds: float | None) -> Iterator[None]:
+    if ttl_seconds is not None and not 0 < ttl_seconds <= _LONGEST_TTL_SECONDS:
+        raise ArgumentError(f"ttl_seconds must be above 0 and at most ten years, not {ttl_seconds}")
+    try:
+        yield
+    except BaseException:
+        session.free(*tensor_ids)
+        raise
+    if ttl_seconds is not None:
+        for tensor_id in tensor_ids:
+            session.free_after(tensor_id, ttl_seconds)
+
+
+@contextlib.contextmanager
+def _pipeline() -> Iterator[collections.deque[asyncio.Future[Outcome]]]:
+    """Calls in flight. Those left when the `with` block ends are abandoned."""
+    calls: collections.deque[asyncio.Future[Outcome]] = collections.deque()
+    try:
+        yield calls
+    finally:
+        for call in calls:
+            if not call.cancel():
+                call.exception()  # or asyncio logs it as never retrieved
+
+
+async def upload(session: Session, tensor_id: int, spec: Spec, pieces: AsyncIterable[wire.Bytes]) -> None:
+    """Store the bytes of `pieces`, of any lengths, which must add up to exactly `spec`."""
+    attrs = {"shape": spec.shape, "dtype": dtypes.name_of(spec.dtype)}
+    await session.call([(wire.UPLOAD, (tensor_id,), (), attrs, None)])
+    pending = bytearray()
+    received = 0
+    with _pipeline() as calls:
+        async for piece in pieces:
+            received += len(piece)
+            if received > spec.nbytes:
+                raise ArgumentError(f"shape {spec.shape} of {spec.dtype} takes {spec.nbytes} bytes, but got more")
+            pending += piece
+            while len(pending) >= wire.CHUNK_BYTES or (pending and received == spec.nbytes):
+                calls.append(session.call((), (wire.FILL, tensor_id), bytes(pending[: wire.CHUNK_BYTES])))
+                del pending[: wire.CHUNK_BYTES]
+                if len(calls) > _CHUNKS_AHEAD:
+                    await calls.popleft()
+        require_byte_count(received, spec)
+        while calls:
+            await calls.popleft()
+
+
+async def pieces_of(data: wire.Bytes | HostArray) -> AsyncIterator[wire.Bytes]:
+    view = bytes_of(data) if isinstance(data, np.ndarray) else memoryview(data)
+    for start in range(0, len(view), wire.CHUNK_BYTES):
+        yield view[start : start + wire.CHUNK_BYTES]
+
+
+async def download(session: Session, tensor_id: int, spec: Spec, elements: range) -> AsyncGenerator[wire.Bytes, None]:
+    step = wire.CHUNK_BYTES // spec.dtype.itemsize
+    with _pipeline() as calls:
+        for start in elements[::step]:
+            calls.append(session.call((), (wire.READ, ((tensor_id, start, min(start + step, elements.stop)),))))
+            if len(calls) > _CHUNKS_AHEAD:
+                yield (await calls.popleft()).data
+        while calls:
+            yield (await calls.popleft()).data
+
+
+async def gather(chunks: AsyncIterable[wire.Bytes], spec: Spec, count: int) -> HostArray:
+    """`count` elements in one flat array."""
+    array = np.empty(count, spec.dtype)
+    rest = bytes_of(array)
+    async for chunk in chunks:
+        rest[: len(chunk)] = chunk
+        rest = rest[len(chunk) :]
+    return array
+
+
+class TensorCalls:
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    def session(self, session_id: str | None, tensor_ids: Sequence[str] = ()) -> Session:
+        """Where a call runs: the session that it names, else that of its tensors, else the shared one."""
+        sessions = {self.registry.locate(tensor_id)[0] for tensor_id in tensor_ids}
+        if session_id:
+            sessions.add(self.registry.find(session_id))
+        if len(sessions) > 1:
+            raise ArgumentError("one call cannot mix sessions; create its tensors in the same one")
+        return sessions.pop() if sessions else self.registry.shared
+
+    def descriptors(self, session: Session, outcome: Outcome) -> list[Descriptor]:
+        return [Descriptor(self.registry.public_id(session, row[0]), *row[1:]) for row in outcome.result]
+
+    async def create(
+        self,
+        session: Session,
+        spec: Spec,
+        pieces: AsyncIterable[wire.Bytes],
+        ttl_seconds: float | None = None,
+        fortran_order: bool = False,
+    ) -> Descriptor:
+        tensor_id, stored, view = (session.new_tensor_id() for _ in range(3))
+        reordering: list[wire.Instruction] = []
+        with _kept_on_success(session, [tensor_id], ttl_seconds):
+            try:
+                if fortran_order:
+                    await upload(session, stored, dense(spec.shape[::-1], spec.dtype, spec.device), pieces)
+                    axes = tuple(reversed(range(len(spec.shape))))
+                    reordering.append(("permute_dims", (view,), (stored,), {"axes": axes}, None))
+                    reordering.append(("clone", (tensor_id,), (view,), None, None))
+                else:
+                    await upload(session, tensor_id, spec, pieces)
+                outcome = await session.call(reordering, (wire.DESCRIBE, (tensor_id,)))
+            finally:
+                session.free(stored, view)
+        return self.descriptors(session, outcome)[0]
+
+    async def op(
+        self,
+        session_id: str | None,
+        name: str,
+        args: Sequence[TensorRef | Scalar],
+        kwargs: Mapping[str, Any],
+        ttl_seconds: float | None = None,
+    ) -> list[Descriptor]:
+        op = find_op(name)
+        tensors = [arg.id for arg in args if isinstance(arg, TensorRef)]
+        session = self.session(session_id, tensors)
+        operands = [
+            self.registry.locate(arg.id)[1] if isinstance(arg, TensorRef) else wire.scalar_to_wire(arg) for arg in args
+        ]
+        outputs = tuple(session.new_tensor_id() for _ in range(op.results))
+        with _kept_on_success(session, outputs, ttl_seconds):
+            try:
+                instruction = (name, outputs, tuple(operands), dict(kwargs), None)
+                outcome = await session.call([instruction], (wire.DESCRIBE, outputs))
+            except NotFoundError:
+                for tensor in tensors:
+                    await self.describe(tensor)  # raises with the id that the caller knows
+                raise
+        return self.descriptors(session, outcome)
+
+    async def describe(self, public_id: str) -> Descriptor:
+        session, tensor_id = self.registry.locate(public_id)
+        with naming(public_id):
+            return self.descriptors(session, await session.call((), (wire.DESCRIBE, (tensor_id,))))[0]
+
+    async def live(self, session: Session) -> list[Descriptor]:
+        return self.descriptors(session, await session.call((), (wire.DESCRIBE, None)))
+
+    @contextlib.asynccontextmanager
+    async def snapshot(self, public_id: str) -> AsyncIterator[tuple[Session, int, Spec]]:
+        """A copy-on-write copy, so that a write in the middle of a long read is not half seen."""
+        session, tensor_id = self.registry.locate(public_id)
+        copy = session.new_tensor_id()
+        try:
+            with naming(public_id):
+                instruction = (wire.SNAPSHOT, (copy,), (tensor_id,), None, None)
+                outcome = await session.call([instruction], (wire.DESCRIBE, (copy,)))
+            yield session, copy, self.descriptors(session, outcome)[0].spec
+        finally:
+            session.free(copy)
+
+    async def free(self, public_id: str) -> None:
+        session, tensor_id = self.registry.locate(public_id)
+        # Queued together, so of two racing callers only one finds the tensor.
+        found = session.call((), (wire.DESCRIBE, (tensor_id,)))
+        session.free(tensor_id)
+        with naming(public_id):
+            try:
+                await found
+            except TeletensorError as error:
+                if error.op is None:  # otherwise it is the tensor's own error, and that is freed with it
+                    raise

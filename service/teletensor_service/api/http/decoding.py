@@ -1,0 +1,161 @@
+"""Turns request bodies in JSON or msgpack into checked documents and arrays."""
+
+import asyncio
+import json
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import pydantic
+from fastapi import Request
+
+from teletensor_proto import dtypes, hostdata, wire
+from teletensor_proto.dtypes import Scalar
+from teletensor_proto.errors import (
+    ArgumentError,
+    DTypeError,
+    MalformedError,
+    MediaTypeError,
+    TooLargeError,
+    shown,
+)
+from teletensor_proto.hostdata import HostArray
+from teletensor_proto.layout import dense
+from teletensor_proto.ops.params import integers
+
+from ..calls import TensorRef
+from . import models
+
+JSON = "application/json"
+MSGPACK = "application/msgpack"
+NPY = "application/x-npy"
+RAW = "application/octet-stream"
+
+# Parsed, a document takes about ten times its size. Bulk data has formats that stream and need no limit.
+MAX_DOCUMENT_BYTES = 64 << 20
+# Larger documents are decoded in a thread, so that the event loop stays free.
+_INLINE_BYTES = 1 << 16
+
+_SPELLINGS = {
+    "application/x-msgpack": MSGPACK,
+    "application/vnd.msgpack": MSGPACK,
+    "application/npy": NPY,
+    # What curl, wget and fetch send when they are not told otherwise.
+    **dict.fromkeys(("", "application/x-www-form-urlencoded", "text/plain", "text/json"), JSON),
+}
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+Document = TypeVar("Document", bound=pydantic.BaseModel)
+Decoded = TypeVar("Decoded")
+
+
+def canonical_media_type(header: str) -> str:
+    name = header.partition(";")[0].strip().lower()
+    return _SPELLINGS.get(name, name)
+
+
+def media_type_of(request: Request) -> str:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise MediaTypeError(f"Content-Encoding {shown(encoding)} is not supported; send the body uncompressed")
+    return canonical_media_type(request.headers.get("content-type", ""))
+
+
+async def read_document(request: Request, model: type[Document], convert: Callable[[Document], Decoded]) -> Decoded:
+    """Read, check and convert a body."""
+    media_type = media_type_of(request)
+    if media_type not in (JSON, MSGPACK):
+        raise MediaTypeError(f"cannot read Content-Type {shown(media_type)} here; send {JSON} or {MSGPACK}")
+    too_large = TooLargeError(f"the body is over the limit of {MAX_DOCUMENT_BYTES} bytes; send large tensors as {NPY}")
+    if int(request.headers.get("content-length", 0)) > MAX_DOCUMENT_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_DOCUMENT_BYTES:
+            raise too_large
+
+    def decode() -> Decoded:
+        value = _parse_json(body) if media_type == JSON else wire.unpack(memoryview(body))
+        return convert(_validated(value, model))
+
+    return decode() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(decode)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise MalformedError(f"the JSON has the key {shown(key)} twice in one object")
+        fields[key] = value
+    return fields
+
+
+def _parse_json(body: bytearray) -> Any:
+    if not body.strip():
+        return {}
+    if body.startswith(np.lib.format.MAGIC_PREFIX):
+        raise MediaTypeError(f"the body is a .npy file; send it with --data-binary and 'Content-Type: {NPY}'")
+    # The C parser holds the GIL throughout, unless it has Python code to call.
+    hooks: dict[str, Any] = {}
+    if len(body) > 16 * _INLINE_BYTES:
+        hooks = {"parse_float": lambda text: float(text), "parse_int": lambda text: int(text)}
+    try:
+        return json.loads(body, object_pairs_hook=_unique_keys, **hooks)
+    except RecursionError:
+        raise TooLargeError("the JSON is nested too deeply") from None
+    except MalformedError:
+        raise
+    except ValueError as error:
+        raise MalformedError(f"the body is not valid JSON: {error}") from None
+
+
+def _validated(value: Any, model: type[Document]) -> Document:
+    if not isinstance(value, dict):
+        raise ArgumentError(f"the body must be an object with {', '.join(model.model_fields)}, not {shown(value)}")
+    try:
+        return model.model_validate(value)
+    except pydantic.ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        cause = "there is no such field" if first["type"] == "extra_forbidden" else first["msg"]
+        raise ArgumentError(f"{shown('.'.join(map(str, first['loc'])))}: {cause}") from None
+
+
+def number_from(value: object) -> Scalar:
+    match value:
+        case bool() | int() | float():
+            return value
+        case str() if value in _NON_FINITE:
+            return _NON_FINITE[value]
+        case {"real": int() | float() | str() as real, "imag": int() | float() | str() as imag, **rest} if not rest:
+            parts = (number_from(real).real, number_from(imag).real)
+            return complex(*(dtypes.as_float(part) if isinstance(part, int) else part for part in parts))
+    raise DTypeError(f'expected a number, "NaN", "Infinity" or "-Infinity", but got {shown(value)}')
+
+
+def argument_from(value: object) -> TensorRef | Scalar:
+    match value:
+        case {"tensor": str(tensor), **rest} if not rest:
+            return TensorRef(tensor)
+    try:
+        return number_from(value)
+    except DTypeError:
+        raise DTypeError(f'an argument is {{"tensor": ID}} or a number, not {shown(value)}') from None
+
+
+def array_from(tensor: models.InlineTensor) -> HostArray:
+    dtype = None if tensor.dtype is None else dtypes.as_dtype(tensor.dtype)
+    spec = None if tensor.shape is None else dense(integers(tensor.shape), dtype or dtypes.FLOAT32, "")
+    if tensor.data is None:
+        raise ArgumentError("'data' is missing; the ops zeros and empty make a tensor from a shape alone")
+    if isinstance(tensor.data, bytes):
+        if spec is None or dtype is None:
+            raise ArgumentError("data given as bytes needs a shape and a dtype")
+        hostdata.require_byte_count(len(tensor.data), spec)
+        return np.frombuffer(tensor.data, np.uint8).view(dtype).reshape(spec.shape)
+    array = hostdata.from_nested(tensor.data, dtype, dtypes.FLOAT32, number_from)
+    if spec is None or spec.shape == array.shape:
+        return array
+    if spec.size != array.size or (array.ndim > 1 and array.size):
+        raise ArgumentError(f"the data has shape {array.shape}, which does not match the shape {spec.shape}")
+    return array.reshape(spec.shape)

@@ -1,0 +1,117 @@
+"""Writes tensor data in the format that a request's Accept header asks for."""
+
+import json
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+from fastapi import HTTPException, Request
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import Kind
+from teletensor_proto.errors import TooLargeError, shown
+from teletensor_proto.hostdata import HostArray, bytes_of
+from teletensor_proto.layout import Shape, Spec
+
+from .decoding import JSON, NPY, canonical_media_type
+
+MAX_JSON_ELEMENTS = 1 << 24
+# The JSON encoder holds the GIL, so it is given this many elements at a time.
+_ELEMENTS_AT_ONCE = 1 << 14
+
+
+def accepted(request: Request, *offered: str) -> str:
+    """The best of the offered media types; the first of them where the caller does not mind."""
+    header = request.headers.get("accept") or "*/*"
+    ranked = []
+    for position, item in enumerate(header.split(",")):
+        name, quality = canonical_media_type(item), item.replace(" ", "").partition(";q=")[2]
+        weight = float(quality) if quality.replace(".", "", 1).isdecimal() else 1.0
+        if weight > 0 and name in (*offered, "*/*", "application/*"):
+            ranked.append((-weight, name not in offered, position, name if name in offered else offered[0]))
+    if not ranked:
+        raise HTTPException(406, f"cannot answer in {shown(header)}; accept one of {', '.join(offered)}")
+    return min(ranked)[-1]
+
+
+def _listed(shape: Shape) -> int:
+    """How many items nested lists of this shape end in. Without elements, those are empty lists."""
+    return math.prod(shape[: shape.index(0)] if 0 in shape else shape)
+
+
+def require_json_size(shape: Shape) -> None:
+    if _listed(shape) > MAX_JSON_ELEMENTS:
+        raise TooLargeError(f"shape {shape} is more than {JSON} carries, {MAX_JSON_ELEMENTS} elements; accept {NPY}")
+
+
+def _json_values(array: HostArray) -> Any:
+    kind = dtypes.kind_of(array.dtype)
+    if kind is Kind.COMPLEX:
+        parts = zip(_json_values(array.real.ravel()), _json_values(array.imag.ravel()), strict=True)
+        return np.array([{"real": real, "imag": imag} for real, imag in parts], object).reshape(array.shape).tolist()
+    if kind is not Kind.FLOAT:
+        return array.tolist()
+    with np.errstate(invalid="ignore"):
+        array = array.astype(np.float64)
+    if np.isfinite(array).all():
+        return array.tolist()
+    spelled = array.astype(object)
+    for name, where in (
+        ("NaN", np.isnan(array)),
+        ("Infinity", array == np.inf),
+        ("-Infinity", array == -np.inf),
+    ):
+        spelled[where] = name
+    return spelled.tolist()
+
+
+def _json_lists(array: HostArray) -> Iterator[str]:
+    if _listed(array.shape) <= _ELEMENTS_AT_ONCE:
+        yield json.dumps(_json_values(array), separators=(",", ":"))
+        return
+    rows = _ELEMENTS_AT_ONCE // _listed(array.shape[1:])
+    for start in range(0, len(array), rows or 1):
+        yield "," if start else "["
+        if rows:
+            yield next(_json_lists(array[start : start + rows]))[1:-1]
+        else:
+            yield from _json_lists(array[start])
+    yield "]"
+
+
+def _json_document(array: HostArray) -> Iterator[str]:
+    yield '{"data":'
+    yield from _json_lists(array)
+    yield f',"shape":{json.dumps(array.shape, separators=(",", ":"))},"dtype":"{dtypes.name_of(array.dtype)}"}}'
+
+
+def json_tensor(array: HostArray) -> bytes:
+    return "".join((*_json_document(array), "\n")).encode()
+
+
+def json_outputs(arrays: Mapping[str, HostArray]) -> bytes:
+    for array in arrays.values():
+        require_json_size(array.shape)
+    members = (f"{json.dumps(name)}:{''.join(_json_document(array))}" for name, array in arrays.items())
+    return f'{{"outputs":{{{",".join(members)}}}}}\n'.encode()
+
+
+def msgpack_outputs(arrays: Mapping[str, HostArray]) -> bytes:
+    documents = {
+        name: {"shape": array.shape, "dtype": dtypes.name_of(array.dtype), "data": bytes_of(array)}
+        for name, array in arrays.items()
+    }
+    packed: bytes = msgpack.packb({"outputs": documents})
+    return packed
+
+
+def msgpack_header(spec: Spec) -> bytes:
+    """A msgpack map of shape, dtype and data, up to where the data's bytes begin."""
+    if spec.nbytes >= 1 << 32:
+        raise TooLargeError(f"msgpack carries less than 4 GiB; accept {NPY}")
+    fields = {"shape": spec.shape, "dtype": dtypes.name_of(spec.dtype), "data": None}
+    packed: bytes = msgpack.packb(fields)
+    return packed[:-1] + struct.pack(">BI", 0xC6, spec.nbytes)  # "bin 32" in place of the nil

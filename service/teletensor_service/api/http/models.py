@@ -1,0 +1,186 @@
+"""The documents of the HTTP API. They validate requests and describe themselves in OpenAPI."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+
+from teletensor_proto import dtypes
+
+EXAMPLE_SESSION = "5f0c2a9e71b4-83d1c7a05b9e4f2261aa0c3d"
+EXAMPLE_TENSOR = "5f0c2a9e71b4-0-s1"
+
+_NUMBERS = 'NaN and the infinities are "NaN", "Infinity" and "-Infinity"; a complex number is {"real", "imag"}.'
+
+Data = Annotated[Any, Field(description=f"A number or nested lists of numbers; in msgpack also bytes. {_NUMBERS}")]
+DTypeName = Annotated[StrictStr, Field(description=f"One of {', '.join(dtypes.NAMES)}.")]
+Args = Annotated[
+    list[Any], Field(default_factory=list, description=f'Each is {{"tensor": ID}} or a scalar. {_NUMBERS}')
+]
+Kwargs = Annotated[dict[str, Any], Field(default_factory=dict, description="`GET /v1/ops` lists each op's.")]
+Ttl = Annotated[float | None, Field(strict=True, description="Free the result after this many seconds.")]
+
+
+def _examples(*examples: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": list(examples)})
+
+
+class Request(BaseModel):
+    # A misspelt field is refused, since ignoring it would give a silently different result.
+    model_config = ConfigDict(extra="forbid")
+
+
+class InlineTensor(Request):
+    data: Data = None
+    dtype: DTypeName | None = None
+    shape: list[StrictInt] | None = Field(None, description="Needed for bytes; gives flat data its shape.")
+
+
+class CreateRequest(InlineTensor):
+    model_config = _examples({"data": [[1, 2], [3, 4]], "dtype": "float32"})
+    ttl_seconds: Ttl = None
+
+
+class OpRequest(Request):
+    model_config = _examples(
+        {"op": "arange", "kwargs": {"stop": 6, "dtype": "float32"}},
+        {"op": "multiply", "args": [{"tensor": EXAMPLE_TENSOR}, 2]},
+    )
+    op: StrictStr
+    args: Args
+    kwargs: Kwargs
+    ttl_seconds: Ttl = None
+
+
+class RunInput(InlineTensor):
+    tensor: StrictStr | None = Field(None, description="The id of a stored tensor, instead of data.")
+
+
+class RunStep(Request):
+    op: StrictStr
+    args: Args
+    kwargs: Kwargs
+    outputs: list[StrictStr] = Field(default_factory=list, description="Names for the op's results.")
+
+
+class RunRequest(Request):
+    model_config = _examples(
+        {
+            "inputs": {"x": {"data": [[1, 2], [3, 4]], "dtype": "float32"}},
+            "ops": [
+                {"op": "matmul", "args": [{"tensor": "x"}, {"tensor": "x"}], "outputs": ["y"]},
+                {"op": "sum", "args": [{"tensor": "y"}], "kwargs": {"axis": 0}, "outputs": ["total"]},
+            ],
+            "outputs": ["total"],
+        }
+    )
+    inputs: dict[str, RunInput] = Field(default_factory=dict)
+    ops: list[RunStep] = Field(default_factory=list, description="Here an argument names an input or an output.")
+    outputs: list[StrictStr]
+
+
+class SessionRequest(Request):
+    model_config = _examples({})
+    protocol_version: StrictInt | None = Field(None, description="Sent by clients that use the batched stream.")
+
+
+class Tensor(BaseModel):
+    model_config = _examples({"id": EXAMPLE_TENSOR, "shape": [2, 2], "dtype": "float32", "device": "cpu"})
+    id: str
+    shape: list[int]
+    dtype: str
+    device: str
+
+
+class TensorList(BaseModel):
+    tensors: list[Tensor]
+
+
+class TensorData(BaseModel):
+    model_config = _examples({"data": [[1.0, "NaN"]], "shape": [1, 2], "dtype": "float32"})
+    data: Data
+    shape: list[int]
+    dtype: str
+
+
+class OpResponse(BaseModel):
+    outputs: list[Tensor]
+
+
+class RunResponse(BaseModel):
+    model_config = _examples({"outputs": {"total": {"data": [22.0, 32.0], "shape": [2], "dtype": "float32"}}})
+    outputs: dict[str, TensorData]
+
+
+class Kwarg(BaseModel):
+    description: str
+    required: StrictBool
+    default: Any
+
+
+class OpInfo(BaseModel):
+    name: str
+    summary: str
+    args: list[str] = Field(description='"x" is a tensor, "x|scalar" may be a scalar, "*xs" is one or more tensors.')
+    kwargs: dict[str, Kwarg]
+    outputs: int
+    writes: bool = Field(description="Whether the op changes its first argument.")
+
+
+class OpList(BaseModel):
+    ops: list[OpInfo]
+
+
+class Session(BaseModel):
+    model_config = _examples(
+        {
+            "id": EXAMPLE_SESSION,
+            "epoch": "5f0c2a9e71b4",
+            "protocol_version": 1,
+            "lease_seconds": 60,
+            "device": "cpu",
+            "work_per_second": 2e9,
+        }
+    )
+    id: str
+    epoch: str = Field(description="Changes each time that the server starts.")
+    protocol_version: int
+    lease_seconds: float
+    device: str
+    work_per_second: float = Field(description="Roughly the device's elementwise steps a second.")
+
+
+class DeviceStats(BaseModel):
+    device: str
+    memory_limit: int
+    bytes_in_use: int
+    peak_bytes: int
+    pooled_bytes: int = Field(description="Freed, and kept for reuse.")
+    handles: int
+
+
+class Stats(BaseModel):
+    sessions: int
+    devices: list[DeviceStats]
+
+
+class Status(BaseModel):
+    status: str
+
+
+class Problem(BaseModel):
+    """An error, as in RFC 9457."""
+
+    model_config = _examples(
+        {
+            "type": "about:blank",
+            "title": "Unprocessable Entity",
+            "status": 422,
+            "code": "invalid_argument",
+            "detail": "matmul: cannot multiply (32, 128) by (64, 10): 128 != 64",
+        }
+    )
+    type: str
+    title: str
+    status: int
+    code: str = Field(description="A stable name for the kind of error.")
+    detail: str

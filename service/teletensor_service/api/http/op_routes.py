@@ -1,0 +1,92 @@
+"""`/v1/ops` and `/v1/run`."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from teletensor_proto.dtypes import Scalar
+from teletensor_proto.errors import ArgumentError, TeletensorError, shown
+from teletensor_proto.hostdata import HostArray
+from teletensor_proto.ops import OPS, Op
+from teletensor_proto.ops.params import REQUIRED
+
+from ..calls import TensorRef
+from ..program import Step, run_program
+from . import decoding, encoding, models, openapi
+from .decoding import JSON, MSGPACK
+from .dependencies import SessionId, calls_of
+
+router = APIRouter(prefix="/v1", tags=["ops"])
+
+
+def _op_info(op: Op) -> models.OpInfo:
+    kwargs = {
+        name: models.Kwarg(
+            description=param.description,
+            required=param.default is REQUIRED,
+            default=None if param.default is REQUIRED else param.default,
+        )
+        for name, param in op.params.items()
+    }
+    return models.OpInfo(
+        name=op.name,
+        summary=op.summary,
+        args=list(op.operands),
+        kwargs=kwargs,
+        outputs=op.results,
+        writes=op.writes,
+    )
+
+
+@router.get("/ops")
+async def list_ops() -> models.OpList:
+    """The op table."""
+    return models.OpList(ops=[_op_info(OPS[name]) for name in sorted(OPS)])
+
+
+@router.post("/ops", response_model=models.OpResponse, openapi_extra=openapi.body(models.OpRequest))
+async def run_op(request: Request, session_id: SessionId = None) -> dict[str, Any]:
+    """Run one op on stored tensors, and store its outputs."""
+
+    def convert(document: models.OpRequest) -> tuple[models.OpRequest, list[TensorRef | Scalar]]:
+        return document, list(map(decoding.argument_from, document.args))
+
+    call, args = await decoding.read_document(request, models.OpRequest, convert)
+    outputs = await calls_of(request).op(session_id, call.op, args, call.kwargs, call.ttl_seconds)
+    return {"outputs": [descriptor._asdict() for descriptor in outputs]}
+
+
+def _input_from(name: str, value: models.RunInput) -> HostArray | TensorRef:
+    try:
+        if value.tensor is None:
+            return decoding.array_from(value)
+        if value.model_fields_set != {"tensor"}:
+            raise ArgumentError("an input that names a stored tensor takes no other field")
+        return TensorRef(value.tensor)
+    except TeletensorError as error:
+        error.location = f"input {shown(name)}"
+        raise
+
+
+def _program_from(
+    document: models.RunRequest,
+) -> tuple[dict[str, HostArray | TensorRef], list[Step], list[str]]:
+    inputs = {name: _input_from(name, value) for name, value in document.inputs.items()}
+    steps = [Step(s.op, list(map(decoding.argument_from, s.args)), s.kwargs, s.outputs) for s in document.ops]
+    return inputs, steps, document.outputs
+
+
+@router.post(
+    "/run",
+    response_model=models.RunResponse,
+    responses={200: {"content": openapi.binary(MSGPACK)}},
+    openapi_extra=openapi.body(models.RunRequest),
+)
+async def run_ops(request: Request, session_id: SessionId = None) -> Response:
+    """Run a list of ops and return the outputs that it names. Nothing is stored, and no stored tensor changes."""
+    media_type = encoding.accepted(request, JSON, MSGPACK)
+    program = await decoding.read_document(request, models.RunRequest, _program_from)
+    outputs = await run_program(calls_of(request), session_id, *program, encoding.MAX_JSON_ELEMENTS)
+    encode = encoding.json_outputs if media_type == JSON else encoding.msgpack_outputs
+    return Response(await asyncio.to_thread(encode, outputs), media_type=media_type)

@@ -1,0 +1,138 @@
+"""`/v1/tensors`: create, describe, read and free."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from teletensor_proto import dtypes, wire
+from teletensor_proto.errors import ArgumentError, MediaTypeError, shown
+from teletensor_proto.hostdata import HostArray, require_byte_count
+from teletensor_proto.layout import Shape, dense
+from teletensor_proto.ops.params import integers
+
+from ..calls import download, gather, pieces_of
+from . import decoding, encoding, models, npy, openapi
+from .decoding import JSON, MSGPACK, NPY, RAW
+from .dependencies import SessionId, calls_of
+
+router = APIRouter(prefix="/v1/tensors", tags=["tensors"])
+
+
+def _shape_from(text: str) -> Shape:
+    """A shape as people type it: 2,3 or [2, 3] or (2, 3) or 2x3."""
+    lengths = re.split(r"\s*[,x]\s*", text.strip().strip("[]()").strip().removesuffix(","))
+    if lengths == [""]:
+        return ()
+    if not all(re.fullmatch(r"-?[0-9]{1,30}", length) for length in lengths):
+        raise ArgumentError(f"the shape {shown(text)} is not a list of integers such as 2,3")
+    return integers(list(map(int, lengths)))
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=models.Tensor,
+    openapi_extra=openapi.body(models.CreateRequest, NPY, RAW),
+)
+async def create_tensor(
+    request: Request,
+    session_id: SessionId = None,
+    shape: Annotated[str | None, Query(description="For raw bytes, such as `2,3`.")] = None,
+    dtype: Annotated[str | None, Query(description="For raw bytes.")] = None,
+    ttl_seconds: Annotated[float | None, Query(description="Free the tensor after this many seconds.")] = None,
+) -> dict[str, Any]:
+    """Store a tensor from JSON, msgpack, a `.npy` file, or little-endian bytes in C order."""
+    calls = calls_of(request)
+    session = calls.session(session_id)
+    device = session.engine.device
+    media_type = decoding.media_type_of(request)
+    if media_type not in (JSON, MSGPACK, NPY, RAW):
+        raise MediaTypeError(f"cannot read {shown(media_type)}; send {JSON}, {MSGPACK}, {NPY} or {RAW}")
+    if media_type != RAW and (shape is not None or dtype is not None):
+        raise ArgumentError(f"shape and dtype in the URL are for raw bytes, sent with 'Content-Type: {RAW}'")
+
+    if media_type == NPY:
+        spec, fortran_order, pieces = await npy.open_npy(request.stream(), device)
+        return (await calls.create(session, spec, pieces, ttl_seconds, fortran_order))._asdict()
+    if media_type == RAW:
+        if shape is None or dtype is None:
+            raise ArgumentError(f"raw bytes need ?shape=2,3&dtype=float32 in the URL; a .npy file is sent as {NPY}")
+        spec = dense(_shape_from(shape), dtypes.as_dtype(dtype), device)
+        require_byte_count(int(request.headers.get("content-length", spec.nbytes)), spec)
+        return (await calls.create(session, spec, request.stream(), ttl_seconds))._asdict()
+
+    def convert(document: models.CreateRequest) -> tuple[HostArray, float | None]:
+        return decoding.array_from(document), ttl_seconds if document.ttl_seconds is None else document.ttl_seconds
+
+    array, ttl = await decoding.read_document(request, models.CreateRequest, convert)
+    return (await calls.create(session, dense(array.shape, array.dtype, device), pieces_of(array), ttl))._asdict()
+
+
+@router.get("", response_model=models.TensorList)
+async def list_tensors(request: Request, session_id: SessionId = None) -> dict[str, Any]:
+    """The live tensors of a session, or those that belong to none."""
+    calls = calls_of(request)
+    return {"tensors": [descriptor._asdict() for descriptor in await calls.live(calls.session(session_id))]}
+
+
+@router.get("/{tensor_id}", response_model=models.Tensor)
+async def describe_tensor(request: Request, tensor_id: str) -> dict[str, Any]:
+    """A tensor's shape, dtype and device."""
+    return (await calls_of(request).describe(tensor_id))._asdict()
+
+
+class _HoldingResponse(StreamingResponse):
+    """Releases what it streams from however the response ends, also if it never starts."""
+
+    held: contextlib.AsyncExitStack
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self.held:
+            await super().__call__(scope, receive, send)
+
+
+@router.get(
+    "/{tensor_id}/data",
+    response_model=models.TensorData,
+    responses={200: {"content": openapi.binary(MSGPACK, NPY, RAW)}},
+)
+async def read_tensor(request: Request, tensor_id: str) -> Response:
+    """A tensor's elements, in the format of the `Accept` header."""
+    media_type = encoding.accepted(request, JSON, MSGPACK, NPY, RAW)
+    async with contextlib.AsyncExitStack() as stack:
+        session, snapshot, spec = await stack.enter_async_context(calls_of(request).snapshot(tensor_id))
+        chunks = await stack.enter_async_context(
+            contextlib.aclosing(download(session, snapshot, spec, range(spec.size)))
+        )
+        if media_type == JSON:
+            encoding.require_json_size(spec.shape)
+            array = (await gather(chunks, spec, spec.size)).reshape(spec.shape)
+            return Response(await asyncio.to_thread(encoding.json_tensor, array), media_type=JSON)
+
+        header = b"" if media_type == RAW else (npy.npy_header if media_type == NPY else encoding.msgpack_header)(spec)
+
+        async def content() -> AsyncIterator[wire.Bytes]:
+            yield header
+            async for chunk in chunks:
+                yield chunk
+
+        headers = {
+            "content-length": str(len(header) + spec.nbytes),
+            "teletensor-shape": ",".join(map(str, spec.shape)),
+            "teletensor-dtype": dtypes.name_of(spec.dtype),
+        }
+        response = _HoldingResponse(content(), headers=headers, media_type=media_type)
+        response.held = stack.pop_all()
+        return response
+
+
+@router.delete("/{tensor_id}", status_code=204)
+async def free_tensor(request: Request, tensor_id: str) -> None:
+    """Free a tensor. Views of it stay valid."""
+    await calls_of(request).free(tensor_id)

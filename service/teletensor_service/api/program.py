@@ -1,0 +1,92 @@
+"""Runs a list of ops on named inputs in one call that leaves nothing behind and changes no stored tensor."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from teletensor_proto import wire
+from teletensor_proto.dtypes import Scalar
+from teletensor_proto.errors import ArgumentError, NotFoundError, TeletensorError, TooLargeError, shown
+from teletensor_proto.hostdata import HostArray
+from teletensor_proto.layout import dense
+from teletensor_proto.ops import find_op
+
+from ..sessions import Session
+from .calls import TensorCalls, TensorRef, download, gather, naming, pieces_of, upload
+
+
+class Step(NamedTuple):
+    op: str
+    # A TensorRef here holds the name of an input or of an earlier step's output.
+    args: Sequence[TensorRef | Scalar]
+    kwargs: Mapping[str, Any]
+    outputs: Sequence[str]
+
+
+def _instructions(
+    session: Session, names: dict[str, int], steps: Sequence[Step], wanted: Sequence[str], made: list[int]
+) -> tuple[list[wire.Instruction], tuple[int, ...]]:
+    """The steps, each followed by the frees that let the engine fuse it; and the ids of the wanted values."""
+
+    def lookup(name: str) -> int:
+        if name not in names:
+            raise NotFoundError(f"{shown(name)} is neither an input nor the output of an earlier op")
+        return names[name]
+
+    ops: list[wire.Instruction] = []
+    last_use: dict[int, int] = {}
+    for number, step in enumerate(steps):
+        try:
+            op = find_op(step.op)
+            if len(step.outputs) != op.results:
+                raise ArgumentError(f"needs {op.results} names in outputs, but has {len(step.outputs)}", op.name)
+            operands = [lookup(a.id) if isinstance(a, TensorRef) else wire.scalar_to_wire(a) for a in step.args]
+        except TeletensorError as error:
+            error.site = number
+            raise
+        outputs = tuple(session.new_tensor_id() for _ in step.outputs)
+        made += outputs
+        names.update(zip(step.outputs, outputs, strict=True))
+        last_use.update({value: number for value in (*operands, *outputs) if isinstance(value, int)})
+        ops.append((step.op, outputs, tuple(operands), dict(step.kwargs), number))
+
+    results = tuple(map(lookup, wanted))
+    groups: list[list[wire.Instruction]] = [[op] for op in ops]
+    for value in last_use.keys() - set(results):
+        groups[last_use[value]].append(value)
+    return [instruction for group in groups for instruction in group], results
+
+
+async def run_program(
+    calls: TensorCalls,
+    session_id: str | None,
+    inputs: Mapping[str, HostArray | TensorRef],
+    steps: Sequence[Step],
+    wanted: Sequence[str],
+    most_elements: int,
+) -> dict[str, HostArray]:
+    session = calls.session(session_id, [value.id for value in inputs.values() if isinstance(value, TensorRef)])
+    names = {name: session.new_tensor_id() for name in inputs}
+    made = list(names.values())
+    try:
+        instructions, results = _instructions(session, dict(names), steps, wanted, made)
+        for name, value in inputs.items():
+            if isinstance(value, TensorRef):
+                stored = calls.registry.locate(value.id)[1]
+                with naming(value.id):
+                    await session.call([(wire.SNAPSHOT, (names[name],), (stored,), None, None)])
+            else:
+                spec = dense(value.shape, value.dtype, session.engine.device)
+                await upload(session, names[name], spec, pieces_of(value))
+        outcome = await session.call(instructions, (wire.DESCRIBE, results))
+        specs = [descriptor.spec for descriptor in calls.descriptors(session, outcome)]
+        if sum(spec.size for spec in specs) > most_elements:
+            raise TooLargeError(f"the outputs have more than {most_elements} elements; store them with /v1/ops")
+        return {
+            name: (await gather(download(session, result, spec, range(spec.size)), spec, spec.size)).reshape(spec.shape)
+            for name, result, spec in zip(wanted, results, specs, strict=True)
+        }
+    except TeletensorError as error:
+        error.location = None if error.site is None else f"ops[{error.site}]"
+        raise
+    finally:
+        session.free(*made)

@@ -1,0 +1,127 @@
+"""Host memory, and the table of CPU kernels."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import DType, Kind
+from teletensor_proto.hostdata import HostArray, bytes_of, cast, cast_into
+from teletensor_proto.layout import Spec
+from teletensor_proto.wire import Bytes
+
+from .. import portable
+from ..graph import Graph
+from ..interface import Kernel, Scratch
+from . import indexing, machine, matmul, reduce, rows
+from .blocks import BLOCK_ELEMENTS, Blocks, Workers, ignore_float_errors
+from .elementwise import Loop
+from .fused import BlockedPlan, direct_loop
+
+# From this size a buffer is a mapping of its own, which unlike malloc's memory surely goes back when freed.
+_MAPPED_BYTES = 1 << 20
+# The rest is for the interpreter, requests in flight and the threads' temporaries.
+_SHARE_OF_MEMORY = 0.8
+
+
+def _arange(backend: "CpuBackend", scratch: Scratch, out: HostArray, *, start: float, step: float) -> None:
+    # Unsigned 64-bit arithmetic wraps, which makes it exact for every integer dtype.
+    whole = dtypes.kind_of(out.dtype) is Kind.INTEGER
+    dtype = dtypes.UINT64 if whole else dtypes.FLOAT64
+    origin, distance = (np.array(number % (1 << 64) if whole else number, dtype) for number in (start, step))
+
+    def fill(number: int) -> None:
+        first = number * BLOCK_ELEMENTS
+        block = out[first : first + BLOCK_ELEMENTS]
+        cast_into(np.arange(first, first + block.size, dtype=dtype) * distance + origin, block)
+
+    backend.workers.each(-(-out.size // BLOCK_ELEMENTS), fill)
+
+
+KERNELS: dict[str, Kernel] = {
+    **portable.KERNELS,
+    "arange": _arange,
+    "index": indexing.index,
+    "index_assign": indexing.index_assign,
+    "argmax": reduce.position_kernel(np.argmax),
+    "argmin": reduce.position_kernel(np.argmin),
+    "matmul": matmul.matmul,
+    "softmax": rows.softmax,
+    "layer_norm": rows.layer_norm,
+}
+
+
+class CpuBackend:
+    device = "cpu"
+    # Below this, planning costs more than the passes over memory that it saves.
+    fuse_from = BLOCK_ELEMENTS // 2
+    asynchronous = False
+    kernels: Mapping[str, Kernel] = KERNELS
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.workers = Workers(threads or machine.usable_cores())
+        self.description = f"{self.workers.count} threads"
+        self.work_per_second = 1e9 * self.workers.count
+
+    def attach(self) -> None:
+        ignore_float_errors()
+        threadpool_limits(self.workers.count, user_api="blas")
+
+    def default_memory_limit(self) -> int:
+        return int(machine.usable_memory() * _SHARE_OF_MEMORY)
+
+    def allocate(self, nbytes: int) -> HostArray:
+        if nbytes < _MAPPED_BYTES:
+            padded = np.empty(nbytes + 63, np.uint8)
+            return padded[-padded.ctypes.data % 64 :][:nbytes]
+        try:
+            private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+            mapping = mmap.mmap(-1, nbytes, **private)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(str(error)) from None
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
+
+    def view(self, memory: HostArray, spec: Spec) -> HostArray:
+        size = spec.dtype.itemsize
+        strides = None if spec.contiguous else [stride * size for stride in spec.strides]
+        return np.ndarray(spec.shape, spec.dtype, memory, spec.offset * size, strides)
+
+    def upload(self, target: HostArray, data: Bytes) -> None:
+        target.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+
+    def download(self, source: HostArray, scratch: Scratch) -> bytes:
+        return bytes(bytes_of(cast(source, source.dtype)))
+
+    def copy(self, target: HostArray, source: HostArray) -> None:
+        if target.size <= BLOCK_ELEMENTS:
+            cast_into(source, target)
+            return
+        blocks = Blocks(target.shape)
+        source = np.broadcast_to(source, target.shape)
+        self.workers.each(blocks.count, lambda number: cast_into(source[blocks[number]], target[blocks[number]]))
+
+    def contiguous(self, source: HostArray, dtype: DType, scratch: Scratch) -> HostArray:
+        """`source` as a contiguous array of `dtype`, in scratch space unless it is one already."""
+        if source.dtype == dtype and source.flags.c_contiguous:
+            return source
+        copied: HostArray = scratch(source.shape, dtype)
+        self.copy(copied, source)
+        return copied
+
+    def plan(self, graph: Graph) -> BlockedPlan:
+        return BlockedPlan(graph, self.workers)
+
+    def direct(self, graph: Graph) -> Loop:
+        return direct_loop(graph, self.workers)
+
+    def extremes(self, indices: HostArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
+        found = int(indices.min()), int(indices.max())
+        return lambda: found
+
+    def wait(self) -> None:
+        """Kernels have finished when they return."""

@@ -1,0 +1,88 @@
+"""The elementwise kernels. Each is `kernel(*arguments, out)`, and `out` may be one of the arguments."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import DType, Kind
+from teletensor_proto.hostdata import HostArray, cast_into
+
+from ..graph import CAST
+from . import special
+
+Loop: TypeAlias = Callable[..., object]
+
+
+def _where(condition: HostArray, x1: HostArray, x2: HostArray, out: HostArray) -> None:
+    np.copyto(out, np.where(condition, x1, x2))
+
+
+def _integer_pow(base: HostArray, exponent: HostArray, out: HostArray) -> None:
+    """NumPy refuses negative exponents, which a GPU cannot do cheaply, so the result is truncated instead."""
+    negative = exponent < 0
+    if negative.any():
+        base, exponent = (
+            np.where(negative & (np.abs(base) != 1), 0, base),
+            np.where(negative, 2 - (exponent & 1), exponent),
+        )
+    np.power(base, exponent, out)
+
+
+def _with_keyword_out(ufunc: np.ufunc) -> Loop:
+    return lambda x1, x2, out: ufunc(x1, x2, out=out)
+
+
+_UFUNCS = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "atan2"),
+    *("negative", "positive", "abs", "sign", "square", "floor", "ceil", "trunc", "reciprocal", "sqrt"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"),
+)
+
+LOOPS: dict[str, Loop] = {
+    **{name: getattr(np, name) for name in _UFUNCS},
+    "maximum": _with_keyword_out(np.maximum),
+    "minimum": _with_keyword_out(np.minimum),
+    "round": np.rint,
+    "where": _where,
+    "erf": special.erf,
+    "gelu": special.gelu,
+    "gelu_tanh": special.gelu_tanh,
+    CAST: cast_into,
+}
+
+_INTEGER_LOOPS: dict[str, Loop] = {
+    "pow": _integer_pow,
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), np.positive),
+}
+_NO_HALF_LOOP = {"erf", "gelu", "gelu_tanh"}
+
+
+def _through_copy(loop: Loop, wide: DType, result: DType) -> Loop:
+    def run(*arrays: HostArray) -> None:
+        *arguments, out = arrays
+        computed = np.empty(out.shape, result)
+        loop(*(argument.astype(wide, copy=False) for argument in arguments), computed)
+        np.copyto(out, computed, casting="unsafe")
+
+    return run
+
+
+def find_loop(kernel: str, argument: DType, result: DType) -> Loop:
+    loop = LOOPS[kernel]
+    kind = dtypes.kind_of(argument)
+    if kernel in (CAST, "where"):
+        return loop
+    if kind is Kind.INTEGER:
+        return _INTEGER_LOOPS.get(kernel, loop)
+    if dtypes.is_half(argument) and (argument != dtypes.FLOAT16 or kernel in _NO_HALF_LOOP):
+        return _through_copy(loop, dtypes.FLOAT32, dtypes.widened(result))
+    if kind is Kind.COMPLEX:
+        # NumPy's complex loops round differently in place, and whether a buffer is reused depends on timing.
+        return _through_copy(loop, argument, result)
+    return loop

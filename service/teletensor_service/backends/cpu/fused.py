@@ -1,0 +1,165 @@
+"""Runs a fused graph a block at a time, so that its temporaries stay in cache.
+
+Results do not depend on what was fused: blocks depend on the shape alone, every node runs the same loop
+that it would run alone, and it always writes to contiguous memory.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor_proto.dtypes import DType
+from teletensor_proto.hostdata import HostArray
+from teletensor_proto.layout import Shape
+
+from ..graph import INPUT, SCALAR, Graph
+from ..interface import Scratch
+from .blocks import Block, Blocks, Workers
+from .elementwise import Loop, find_loop
+from .reduce import reduce_blocks
+
+
+class _Step(NamedTuple):
+    node: int
+    loop: Loop
+    args: tuple[int, ...]
+    register: int
+
+
+class _Arena(threading.local):
+    """Each thread's memory for temporaries, kept between runs so that it is never faulted in again."""
+
+    KEPT_BYTES = 8 << 20
+
+    def __init__(self) -> None:
+        self._memory = np.empty(self.KEPT_BYTES + 64, np.uint8)
+
+    def carve(self, shape: Shape, dtypes: Sequence[DType]) -> list[HostArray]:
+        arrays: list[HostArray] = []
+        offset = -self._memory.ctypes.data % 64
+        for dtype in dtypes:
+            end = offset + math.prod(shape) * dtype.itemsize
+            fits = end <= self._memory.size
+            arrays.append(np.ndarray(shape, dtype, self._memory, offset) if fits else np.empty(shape, dtype))
+            offset += -(-(end - offset) // 64) * 64
+        return arrays
+
+
+_ARENA = _Arena()
+
+
+class BlockedPlan:
+    def __init__(self, graph: Graph, workers: Workers) -> None:
+        self._graph = graph
+        self._workers = workers
+        self._leaves = [at for at, node in enumerate(graph.nodes) if node.kernel in (INPUT, SCALAR)]
+        self._last_use = {arg: at for at, node in enumerate(graph.nodes) for arg in node.args}
+        for kept in (*graph.outputs, *([graph.reduction.source] if graph.reduction else [])):
+            self._last_use[kept] = len(graph.nodes)
+        self._register_dtypes: list[DType] = []
+        self._steps = self._assign_registers()
+
+    def _assign_registers(self) -> list[_Step]:
+        """A node takes over the register of a value that is no longer needed, at best its own argument's."""
+        steps = []
+        held: dict[int, int] = {}
+        spare: list[int] = []
+        nodes = self._graph.nodes
+        for at, node in enumerate(nodes):
+            if not node.args:
+                continue
+            spare += [held.pop(arg) for arg in set(node.args) if arg in held and self._last_use[arg] == at]
+            fitting = [register for register in spare if self._register_dtypes[register] == node.dtype]
+            if fitting:
+                held[at] = fitting[-1]
+                spare.remove(held[at])
+            else:
+                held[at] = len(self._register_dtypes)
+                self._register_dtypes.append(node.dtype)
+            loop = find_loop(node.kernel, nodes[node.args[-1]].dtype, node.dtype)
+            steps.append(_Step(at, loop, node.args, held[at]))
+        return steps
+
+    def run(
+        self,
+        shape: Shape,
+        inputs: Sequence[HostArray],
+        outputs: Sequence[HostArray],
+        axes: Shape,
+        scratch: Scratch,
+    ) -> None:
+        blocks = Blocks(shape)
+        evaluate = self._evaluator(shape, blocks, inputs, outputs)
+        reduction = self._graph.reduction
+        if reduction is None:
+            self._workers.each(blocks.count, lambda number: evaluate(blocks[number]))
+        else:
+            reduce_blocks(
+                reduction.kernel,
+                lambda block: evaluate(block)[reduction.source],
+                shape,
+                blocks,
+                axes,
+                outputs[-1],
+                self._workers,
+            )
+
+    def _evaluator(
+        self, shape: Shape, blocks: Blocks, inputs: Sequence[HostArray], outputs: Sequence[HostArray]
+    ) -> Callable[[Block], list[Any]]:
+        """A function that computes and stores one block, and gives the value of each node that is kept."""
+        constants: list[Any] = [None] * len(self._graph.nodes)
+        tensors = []
+        for at, array in zip(self._leaves, inputs, strict=True):
+            if array.ndim == 0 and shape:
+                constants[at] = array
+            else:
+                tensors.append((at, array if array.shape == shape else np.broadcast_to(array, shape)))
+
+        written: dict[int, HostArray] = {}
+        copied: list[tuple[int, HostArray]] = []
+        for at, out in zip(self._graph.outputs, outputs, strict=False):
+            needed_later = any(
+                array is out and self._last_use.get(leaf, -1) > at
+                for leaf, array in zip(self._leaves, inputs, strict=True)
+            )
+            if at in self._leaves or at in written or needed_later or not out.flags.c_contiguous:
+                copied.append((at, out))
+            else:
+                written[at] = out
+        # An input that is stored as it is must be read before another output overwrites it.
+        copied.sort(key=lambda pair: pair[0] not in self._leaves)
+
+        steps, register_dtypes = self._steps, self._register_dtypes
+        whole = np.broadcast_to(False, shape) if blocks.grid else None
+        registers_by_thread: dict[tuple[int, Shape], list[HostArray]] = {}
+
+        def evaluate(block: Block) -> list[Any]:
+            # The last block of a row is shorter, and so needs views of its own.
+            key = (threading.get_ident(), shape if whole is None else whole[block].shape)
+            registers = registers_by_thread.get(key)
+            if registers is None:
+                registers = registers_by_thread[key] = _ARENA.carve(key[1], register_dtypes)
+            values = constants.copy()
+            for at, array in tensors:
+                values[at] = array[block]
+            for at, loop, args, register in steps:
+                values[at] = out = written[at][block] if at in written else registers[register]
+                loop(*[values[arg] for arg in args], out)
+            for at, array in copied:
+                array[block] = values[at]
+            return values
+
+        return evaluate
+
+
+def direct_loop(graph: Graph, workers: Workers) -> Loop:
+    """The graph as one call. For a single kernel that is NumPy's loop itself, with nothing around it."""
+    last = graph.nodes[-1]
+    if last.args == tuple(range(len(graph.nodes) - 1)) and last.args and not graph.nodes[-2].args:
+        return find_loop(last.kernel, graph.nodes[-2].dtype, last.dtype)
+    plan = BlockedPlan(graph, workers)
+    return lambda *arrays: plan.run(arrays[-1].shape, arrays[:-1], arrays[-1:], (), np.empty)

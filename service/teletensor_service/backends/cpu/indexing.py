@@ -1,0 +1,65 @@
+"""Gather and scatter by integer tensors, whose range the engine has checked.
+
+NumPy allocates the whole selection, and an intp copy of each index, so both go a block at a time.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from teletensor_proto.hostdata import HostArray, cast
+from teletensor_proto.layout import Shape
+
+from ..interface import Scratch
+from .blocks import Block, Blocks
+
+if TYPE_CHECKING:
+    from .backend import CpuBackend
+
+
+class _Selection:
+    """The places that index arrays pick from consecutive axes of a tensor, the first of which is `axis`."""
+
+    def __init__(self, x: HostArray, indices: Sequence[HostArray], axis: int) -> None:
+        self._axis = axis
+        self._indices = np.broadcast_arrays(*indices) if len(indices) > 1 else indices
+        points = self._indices[0].shape
+        self._end = axis + len(points)
+        self.shape: Shape = (*x.shape[:axis], *points, *x.shape[axis + len(indices) :])
+
+    def key(self, block: Block) -> tuple[Any, ...]:
+        """The index into the tensor that selects one block of `shape`."""
+        ranges: list[Any] = [item for item in block if item is not ...]
+        ranges += [slice(None)] * (len(self.shape) - len(ranges))
+        points = (index[(*ranges[self._axis : self._end], ...)] for index in self._indices)
+        return (*ranges[: self._axis], *points, *ranges[self._end :])
+
+
+def index(
+    backend: "CpuBackend", scratch: Scratch, out: HostArray, x: HostArray, *indices: HostArray, axis: int
+) -> None:
+    selection = _Selection(x, indices, axis)
+    blocks = Blocks(selection.shape)
+
+    def gather(number: int) -> None:
+        block = blocks[number]
+        out[block] = x[selection.key(block)]
+
+    backend.workers.each(blocks.count, gather)
+
+
+def index_assign(
+    backend: "CpuBackend",
+    scratch: Scratch,
+    target: HostArray,
+    value: HostArray,
+    *indices: HostArray,
+    axis: int,
+) -> None:
+    selection = _Selection(target, indices, axis)
+    values = np.broadcast_to(value, selection.shape)
+    # One thread and contiguous operands, so that NumPy writes in C order and the last repeat wins.
+    for block in Blocks(selection.shape):
+        key = [np.array(item, order="C") if isinstance(item, np.ndarray) else item for item in selection.key(block)]
+        target[tuple(key)] = cast(values[block], target.dtype)

@@ -1,0 +1,84 @@
+"""Softmax and layer norm, a block of whole rows at a time."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from teletensor_proto import dtypes
+from teletensor_proto.hostdata import HostArray
+
+from ..interface import Scratch
+from .blocks import BLOCK_ELEMENTS, Blocks
+
+if TYPE_CHECKING:
+    from .backend import CpuBackend
+
+
+def _by_rows(
+    backend: "CpuBackend",
+    scratch: Scratch,
+    out: HostArray,
+    x: HostArray,
+    rank: int,
+    update: Callable[[HostArray], None],
+) -> None:
+    """Copy rows, made of the last `rank` axes, to a contiguous matrix and `update` that in place."""
+    length = math.prod(x.shape[x.ndim - rank :])
+    wide = dtypes.widened(x.dtype)
+    blocks = Blocks(x.shape, whole=rank)
+    in_place = out.dtype == wide and out.flags.c_contiguous
+    long_row = scratch((length,), wide) if length > BLOCK_ELEMENTS and not in_place else None
+
+    def run(number: int) -> None:
+        source, target = x[blocks[number]], out[blocks[number]]
+        if in_place:
+            work = target
+        else:
+            work = np.empty(source.shape, wide) if long_row is None else long_row.reshape(source.shape)
+        work[...] = source
+        update(work.reshape(-1, length))
+        if not in_place:
+            target[...] = work
+
+    if long_row is None:
+        backend.workers.each(blocks.count, run)
+    else:
+        for number in range(blocks.count):
+            run(number)
+
+
+def softmax(backend: "CpuBackend", scratch: Scratch, out: HostArray, x: HostArray, *, axis: int) -> None:
+    def update(rows: HostArray) -> None:
+        rows -= rows.max(axis=1, keepdims=True)
+        np.exp(rows, rows)
+        rows /= rows.sum(axis=1, keepdims=True)
+
+    _by_rows(backend, scratch, out.swapaxes(axis, -1), x.swapaxes(axis, -1), 1, update)
+
+
+def layer_norm(
+    backend: "CpuBackend",
+    scratch: Scratch,
+    out: HostArray,
+    x: HostArray,
+    weight: HostArray,
+    bias: HostArray,
+    *,
+    rank: int,
+    eps: float,
+) -> None:
+    wide = dtypes.widened(x.dtype)
+    weight, bias = (backend.contiguous(operand, wide, scratch).reshape(-1) for operand in (weight, bias))
+
+    def update(rows: HostArray) -> None:
+        length = rows.shape[1]
+        rows -= rows.sum(axis=1, keepdims=True) / length
+        pieces = (rows[:, start : start + BLOCK_ELEMENTS] for start in range(0, length, BLOCK_ELEMENTS))
+        squares = np.sum([np.square(piece).sum(axis=1, keepdims=True) for piece in pieces], axis=0)
+        rows *= 1 / np.sqrt(squares / length + eps)
+        rows *= weight
+        rows += bias
+
+    _by_rows(backend, scratch, out, x, rank, update)

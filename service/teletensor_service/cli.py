@@ -1,0 +1,134 @@
+"""The `teletensor` command."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import sys
+import threading
+from typing import Annotated, NoReturn
+
+import typer
+
+from teletensor_proto.errors import format_bytes
+
+from .backends import DeviceError, open_backend
+from .engine import Engine
+from .server import GRACE_SECONDS, BindError, Settings, serve
+
+log = logging.getLogger("teletensor_service")
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)(b?)|b)?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """8GiB and 8G are powers of 1024, as in Docker; 8GB is a power of 1000."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        raise typer.BadParameter(f"{text!r} is not a size such as 8GiB, 512MiB or 1.5GB")
+    number, prefix, binary, suffix = match.groups()
+    base = 1000 if suffix and not binary else 1024
+    size = int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+    if size < 1024:
+        raise typer.BadParameter(f"{text!r} is only {size} bytes; give a unit, as in 8GiB")
+    return size
+
+
+def _exit_with_parent() -> None:
+    """The parent holds the other end of standard input, which closes however the parent ends."""
+    while os.read(0, 1):
+        pass
+    os._exit(0)
+
+
+@app.callback()
+def main() -> None:
+    """A tensor compute service."""
+
+
+@app.command("serve")
+def serve_command(
+    host: Annotated[str, typer.Option(envvar="TELETENSOR_HOST", help="The address to listen on.")] = "127.0.0.1",
+    http_port: Annotated[
+        int, typer.Option(envvar="TELETENSOR_HTTP_PORT", min=0, max=65535, help="0 takes any free port.")
+    ] = 8000,
+    grpc_port: Annotated[
+        int, typer.Option(envvar="TELETENSOR_GRPC_PORT", min=0, max=65535, help="0 takes any free port.")
+    ] = 50051,
+    device: Annotated[
+        str, typer.Option(envvar="TELETENSOR_DEVICE", help="cpu, cuda:N, or auto for a GPU if there is one.")
+    ] = "auto",
+    memory_limit: Annotated[
+        int | None,
+        typer.Option(
+            envvar="TELETENSOR_MEMORY_LIMIT",
+            parser=parse_size,
+            metavar="SIZE",
+            help="For tensors and scratch space, such as 8GiB. By default most of what the device or cgroup allows.",
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(envvar="TELETENSOR_THREADS", min=1, help="For CPU kernels. By default what the cgroup allows."),
+    ] = None,
+    lease_seconds: Annotated[
+        float,
+        typer.Option(
+            envvar="TELETENSOR_LEASE_SECONDS",
+            min=0.1,
+            help="After this much silence a session's memory may be taken.",
+        ),
+    ] = 60,
+    keep_seconds: Annotated[
+        float,
+        typer.Option(envvar="TELETENSOR_KEEP_SECONDS", min=0.1, help="After this much silence a session is ended."),
+    ] = 4 * 3600,
+    embedded: Annotated[bool, typer.Option("--embedded", hidden=True)] = False,
+) -> None:
+    """Serve tensors over HTTP and gRPC."""
+    logging.basicConfig(format="%(asctime)s teletensor %(levelname)s %(message)s")
+    log.setLevel(logging.WARNING if embedded else logging.INFO)
+
+    def announce(http: str, grpc: str) -> None:
+        log.info("listening on %s and %s", http, grpc)
+        if embedded:
+            print(json.dumps({"http": http, "grpc": grpc}), flush=True)
+
+    def fail(error: Exception) -> NoReturn:
+        if embedded:
+            print(json.dumps({"error": str(error)}), flush=True)
+        else:
+            print(f"teletensor: {error}", file=sys.stderr)
+        raise typer.Exit(1)
+
+    if embedded:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        backend = open_backend(device, threads)
+    except DeviceError as error:
+        fail(error)
+    engine = Engine(backend, memory_limit)
+    log.info(
+        "device %s (%s), memory limit %s",
+        backend.device,
+        backend.description,
+        format_bytes(engine.memory_limit),
+    )
+
+    new_loop = asyncio.new_event_loop
+    if sys.platform != "win32":
+        import uvloop
+
+        new_loop = uvloop.new_event_loop
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        try:
+            runner.run(serve(engine, Settings(host, http_port, grpc_port, lease_seconds, keep_seconds), announce))
+        except BindError as error:
+            fail(error)
+        if not engine.stop(GRACE_SECONDS):
+            # Nothing can interrupt a kernel, and the interpreter cannot shut down safely beneath one.
+            logging.shutdown()
+            os._exit(0)

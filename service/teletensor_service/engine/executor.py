@@ -1,0 +1,216 @@
+"""The thread that owns a device. It takes a short slice of work from each session in turn.
+
+All of an engine's state belongs to this thread; other threads only put messages in its inbox.
+"""
+
+import collections
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+from teletensor_proto.errors import SessionEndedError, TeletensorError, error_to_wire
+
+from ..backends.interface import Backend
+from . import queries
+from .interpreter import Interpreter
+from .marks import InheritedError, explained, require_passed
+from .memory import Pool
+from .messages import Close, Job, Lapse, Message, Open, Outcome, Report
+from .planner import Plans
+
+log = logging.getLogger(__name__)
+
+Callback: TypeAlias = Callable[[Outcome], object]
+
+_SLICE_SECONDS = 0.005
+# A run waits this long for more ops or frees: longer than a client's pause between batches of one expression.
+_OPEN_RUN_SECONDS = 0.02
+_IDLE_POOL_SECONDS = 2.0
+
+_CLOSED = Outcome(error_to_wire(SessionEndedError("the session has ended")))
+_RECLAIMED = Outcome(
+    error_to_wire(SessionEndedError("the session was silent past its lease, and its memory was needed"))
+)
+
+
+class _Session:
+    def __init__(self, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
+        self.jobs: collections.deque[tuple[Job, Callback]] = collections.deque()
+        self.position = 0
+
+
+def _ignore(outcome: Outcome) -> None:
+    """The callback of a message whose sender does not wait."""
+
+
+class Engine:
+    def __init__(self, backend: Backend, memory_limit: int | None = None) -> None:
+        self.device = backend.device
+        self.work_per_second = backend.work_per_second
+        self.memory_limit = memory_limit or backend.default_memory_limit()
+        self._backend = backend
+        self._pool = Pool(backend, self.memory_limit, self._reclaim)
+        self._plans = Plans(backend)
+        self._inbox: queue.SimpleQueue[tuple[Message, Callback] | None] = queue.SimpleQueue()
+        self._sessions: dict[str, _Session] = {}
+        self._ready: collections.deque[_Session] = collections.deque()
+        self._lapsed: dict[str, Callback] = {}
+        self._runs_due: dict[_Session, float] = {}
+        self._pool_due = (0, 0.0)
+        self._thread = threading.Thread(target=self._serve, name=f"teletensor-{self.device}", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def send(self, message: Message, callback: Callback = _ignore) -> None:
+        """Never blocks. The callback is called on the engine's thread."""
+        self._inbox.put((message, callback))
+
+    def stop(self, timeout: float) -> bool:
+        """Drop all queued work. False if a kernel is still running after `timeout`."""
+        self._inbox.put(None)
+        self._thread.join(timeout)
+        return not self.alive
+
+    def _serve(self) -> None:
+        self._backend.attach()
+        while True:
+            pause = self._tidy()
+            try:
+                item = self._inbox.get(block=not self._ready, timeout=pause)
+            except queue.Empty:
+                pass
+            else:
+                if item is None:
+                    return
+                self._receive(*item)
+                if not self._inbox.empty():
+                    continue
+            if self._ready:
+                self._run_slice(self._ready.popleft())
+
+    def _tidy(self) -> float | None:
+        """Close the runs and trim the pool if they have sat for long enough. Gives the time until more is due."""
+        now = time.monotonic()
+        while self._runs_due:
+            session, due = next(iter(self._runs_due.items()))
+            if due > now or not self._inbox.empty():
+                return max(due - now, 0)
+            del self._runs_due[session]
+            session.interpreter.planner.close()
+        if not self._pool.idle_bytes:
+            return None
+        allocations, due = self._pool_due
+        if allocations != self._pool.allocations:
+            self._pool_due = (self._pool.allocations, now + _IDLE_POOL_SECONDS)
+        elif due <= now:
+            self._pool.trim()
+        return _IDLE_POOL_SECONDS / 2
+
+    def _receive(self, message: Message, callback: Callback) -> None:
+        match message:
+            case Job():
+                session = self._sessions.get(message.session)
+                if session is None:
+                    callback(_CLOSED)
+                    return
+                if not session.jobs:
+                    self._ready.append(session)
+                    self._runs_due.pop(session, None)
+                session.jobs.append((message, callback))
+            case Open():
+                self._sessions[message.session] = _Session(Interpreter(self._pool, self._plans))
+            case Lapse(lapsed=True) if message.session in self._sessions:
+                self._lapsed[message.session] = callback
+            case Lapse():
+                self._lapsed.pop(message.session, None)
+            case Close():
+                self._drop(message.session)
+                callback(Outcome())
+            case Report():
+                callback(Outcome(result=self._report()))
+
+    def _report(self) -> dict[str, int | str]:
+        pool = self._pool
+        return {
+            "device": self.device,
+            "memory_limit": pool.limit,
+            "bytes_in_use": pool.bytes_in_use,
+            "peak_bytes": pool.peak_bytes,
+            "pooled_bytes": pool.idle_bytes,
+            "handles": sum(len(session.interpreter.table.handles) for session in self._sessions.values()),
+        }
+
+    def _drop(self, name: str) -> None:
+        session = self._sessions.pop(name, None)
+        self._lapsed.pop(name, None)
+        if session is None:
+            return
+        self._runs_due.pop(session, None)
+        if session.jobs:
+            self._ready.remove(session)
+        session.interpreter.planner.discard()
+        session.interpreter.table.clear()
+        for _, callback in session.jobs:
+            callback(_CLOSED)
+
+    def _reclaim(self, needed: int) -> None:
+        """End lapsed sessions, longest silent first, but only if that can make enough room."""
+        holders = [
+            (name, held)
+            for name in self._lapsed
+            if (held := self._sessions[name].interpreter.table.account.bytes_in_use)
+            and not self._sessions[name].jobs
+            and not self._sessions[name].interpreter.planner.run
+        ]
+        if sum(held for _, held in holders) < needed:
+            return
+        goal = self._pool.bytes_in_use - needed
+        for name, held in holders:
+            if self._pool.bytes_in_use <= goal:
+                return
+            log.info("freeing %d bytes of a session that is silent past its lease", held)
+            self._lapsed[name](_RECLAIMED)
+            self._drop(name)
+
+    def _run_slice(self, session: _Session) -> None:
+        job, callback = session.jobs[0]
+        interpreter = session.interpreter
+        if job.strict and session.position == 0:
+            interpreter.planner.close()
+            interpreter.job_checks, interpreter.table.first_failure = [], None
+        session.position = interpreter.advance(job.instructions, session.position, time.monotonic() + _SLICE_SECONDS)
+        if session.position == len(job.instructions):
+            outcome = _conclude(job, interpreter)
+            session.position = 0
+            session.jobs.popleft()
+            callback(outcome)
+        if session.jobs:
+            self._ready.append(session)
+        elif interpreter.planner.run:
+            self._runs_due[session] = time.monotonic() + _OPEN_RUN_SECONDS
+
+
+def _conclude(job: Job, interpreter: Interpreter) -> Outcome:
+    checks, interpreter.job_checks = interpreter.job_checks, None
+    if job.query is None and checks is None:
+        return Outcome()
+    interpreter.planner.close()
+    error: TeletensorError
+    try:
+        if checks is not None:
+            require_passed(checks)
+            if interpreter.table.first_failure:
+                raise InheritedError(interpreter.table.first_failure)
+        return queries.answer(interpreter.table, job.query, job.data) if job.query is not None else Outcome()
+    except InheritedError as inherited:
+        error = inherited.failure.raised()
+    except Exception as other:
+        error = explained(other)
+    return Outcome(error_to_wire(error))

@@ -1,0 +1,277 @@
+"""Runs one session's instructions: checks each against the op table, and executes or defers it.
+
+No instruction raises. One that fails marks its outputs or its target, and the next one runs.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor_proto import dtypes, wire
+from teletensor_proto.dtypes import DType, Scalar
+from teletensor_proto.errors import ArgumentError, MalformedError, TooLargeError, shown
+from teletensor_proto.hostdata import HostArray
+from teletensor_proto.layout import dense
+from teletensor_proto.ops import OPS, Call, Effect, find_op
+
+from ..backends.interface import Array
+from . import transfers
+from .indices import check_indices
+from .marks import Check, Failure, InheritedError, Marks, Origin, merged, require_passed
+from .memory import Pool
+from .planner import Planner, Plans
+from .storage import Handle, HandleTable, Operand, Storage, inherited_checks
+
+# Nothing can interrupt a kernel, so one that would hold the device for longer than this is refused.
+_LONGEST_OP_SECONDS = 3600
+_SMALL_UPLOAD_BYTES = 1 << 18
+_ELEMENTWISE = Effect.ELEMENTWISE
+
+
+def _scalar_array(value: Scalar, dtype: DType) -> HostArray:
+    try:
+        return np.array(value, dtype)
+    except (OverflowError, TypeError):
+        dtypes.require_fit(int(value.real), dtype)
+        return np.array(dtypes.as_float(int(value.real)), dtype)  # bfloat16 takes no integer beyond 63 bits
+
+
+def _is_well_formed(instruction: Any) -> bool:
+    match instruction:
+        case (str(), tuple(outputs), tuple(), dict() | None, int() | None):
+            return all(type(output) is int for output in outputs)
+    return False
+
+
+class Interpreter:
+    def __init__(self, pool: Pool, plans: Plans) -> None:
+        self.table = HandleTable(pool)
+        self.planner = Planner(self.table, plans)
+        # The checks that a strict job has to answer before it ends; None in other jobs.
+        self.job_checks: list[Check] | None = None
+        self._plans = plans
+        self._backend = pool.backend
+        self._work_since_wait = 0
+
+    def advance(self, instructions: Sequence[Any], position: int, deadline: float) -> int:
+        """Run from `position` until the end or the deadline, and give the position reached."""
+        table, handles, count, now = self.table, self.table.handles, len(instructions), time.monotonic
+        strict = self.job_checks is not None
+        while position < count:
+            instruction = instructions[position]
+            is_op = type(instruction) is not int
+            # An op is taken together with the frees that follow it, which tell what it may overwrite.
+            start = position = position + is_op
+            while position < count and type(instructions[position]) is int:
+                position += 1
+            freed = instructions[start:position]
+            if is_op and not (strict and table.first_failure):
+                try:
+                    self._execute(instruction, freed)
+                except Exception as error:
+                    self._fail(instruction, error)
+            for tensor_id in freed:
+                if tensor_id in handles:
+                    table.release(handles.pop(tensor_id))
+            if now() > deadline:
+                break
+        return position
+
+    def _execute(self, instruction: Any, freed: Sequence[int]) -> None:
+        name, outputs, references, attrs, site = instruction
+        handles = self.table.handles
+        for output in outputs:
+            if type(output) is not int or output in handles:
+                raise ArgumentError(f"the id {shown(output)} is already in use")
+        op = OPS.get(name)
+        if op is None:
+            self._transfer(name, outputs, references, attrs, site)
+            return
+        if len(outputs) != op.results:
+            raise ArgumentError(f"has {op.results} outputs, but {len(outputs)} ids were given")
+
+        operands: list[Any] = []
+        kinds: list[Any] = []
+        marked = False
+        for reference in references:
+            if type(reference) is int:
+                operand: Any = handles.get(reference) or self.table.find(reference)
+                kinds.append(operand.spec)
+                if (marks := operand.storage.marks) is not None:
+                    if marks.failure:
+                        raise InheritedError(marks.failure)
+                    marked = True
+            else:
+                operand = wire.scalar_from_wire(reference)
+                kinds.append(type(operand))
+            operands.append(operand)
+        call = op.infer(tuple(kinds), attrs, self._backend.device)
+
+        planner = self.planner
+        if call.effect is _ELEMENTWISE and call.outputs[0].size < planner.fuse_from and not (marked or planner.run):
+            handles[outputs[0]] = self._small_elementwise(call, operands, references, freed)
+            return
+        if call.effect is Effect.VIEW:
+            handles[outputs[0]] = Handle(operands[0].storage, call.outputs[0])
+            return
+
+        self._bound_work(call)
+        operands = [
+            operand if type(operand) is Handle else _scalar_array(operand, call.operand_dtypes[at])
+            for at, operand in enumerate(operands)
+        ]
+        if planner.run and not planner.admits(planner.run, call, operands):
+            planner.close()
+        origin = Origin(name, site if type(site) is int else None)
+        checks = inherited_checks(operands, operands[0] if op.writes else None)
+        if call.index_limits:
+            checks = merged((*checks, *check_indices(self.table, call, operands, origin)))
+            if self.job_checks is not None:
+                self.job_checks += checks
+        if op.writes:
+            require_passed(checks)
+            self._write(call, operands, origin)
+            return
+        if call.effect is _ELEMENTWISE and call.outputs[0].size < planner.fuse_from:
+            results = [self._small_elementwise(call, operands, references, () if marked else freed)]
+        else:
+            results = list(map(Handle, self._produce(call, operands, origin), call.outputs))
+        for output, result in zip(outputs, results, strict=True):
+            result.storage.bounds = result.storage.bounds or call.bounds
+            if checks and result.storage.marks is None:
+                result.storage.marks = Marks(checks=checks)
+            handles[output] = result
+
+    def _bound_work(self, call: Call) -> None:
+        rate = self._backend.work_per_second
+        if call.work > _LONGEST_OP_SECONDS * rate:
+            nbytes = sum(spec.nbytes for spec in call.outputs)
+            if nbytes > self.table.pool.limit:
+                raise self.table.pool.refusal(nbytes)
+            raise TooLargeError(f"would take about {call.work / rate / 3600:.0f} hours; one op may take one")
+        # Replies are the client's backpressure, so they must not run far ahead of an asynchronous device.
+        if self._work_since_wait > rate:
+            self._work_since_wait = 0
+            self._backend.wait()
+        self._work_since_wait += call.work
+
+    def _small_elementwise(
+        self, call: Call, operands: list[Any], references: Sequence[Any], freed: Sequence[int]
+    ) -> Handle:
+        """The path of most ops in a long chain, so it makes as few objects and calls as it can."""
+        spec, table = call.outputs[0], self.table
+        arrays = []
+        donor = None
+        for at, operand in enumerate(operands):
+            if type(operand) is not Handle:
+                arrays.append(_scalar_array(operand, call.operand_dtypes[at]))
+                continue
+            arrays.append(operand.storage.buffer.view(operand.spec))  # type: ignore[union-attr]
+            if donor is None and references[at] in freed and operand.can_become(spec):
+                donor = at
+        if donor is None:
+            result = Handle(Storage(table.allocate(spec)), spec)
+            out = result.array()
+        else:
+            result, out = table.handles.pop(references[donor]), arrays[donor]
+            result.storage.bounds = None
+            if result.spec is not spec:
+                result.spec = spec
+                out = arrays[donor] = result.array()
+        if spec.size:
+            table.account.kernels += 1
+            try:
+                (self._plans.direct_by_call.get(call) or self._plans.direct(call, arrays))(*arrays, out)
+            except BaseException:
+                table.release(result)
+                raise
+        return result
+
+    def _produce(self, call: Call, operands: list[Any], origin: Origin) -> list[Storage]:
+        if call.effect is _ELEMENTWISE:
+            return [self.planner.defer(call, operands, origin)]
+        if call.effect is Effect.REDUCE:
+            return [self.planner.reduce(call, operands[0], origin)]
+        if call.effect is Effect.CLONE and operands[0].fills_buffer():
+            return [self.table.share(operands[0])]
+        buffers = []
+        try:
+            for spec in call.outputs:
+                buffers.append(self.table.allocate(spec))
+            if any(spec.size for spec in call.outputs):
+                outputs = [buffer.view(spec) for buffer, spec in zip(buffers, call.outputs, strict=True)]
+                self._launch(call, outputs + [each.array() if type(each) is Handle else each for each in operands])
+        except BaseException:
+            for buffer in buffers:
+                self.table.release_buffer(buffer)
+            raise
+        return list(map(Storage, buffers))
+
+    def _write(self, call: Call, operands: list[Any], origin: Origin) -> None:
+        target, *sources = operands
+        if self.planner.run:
+            self.planner.assign(self.planner.run, target, sources[0], origin)
+            return
+        if not target.spec.size or (call.effect is Effect.WRITE and not call.index_limits):
+            return
+        with self.table.scratch() as scratch:
+
+            def apart_from_target(source: Operand) -> Array:
+                if not isinstance(source, Handle):
+                    return source
+                if source.storage is not target.storage or not source.spec.may_overlap(target.spec):
+                    return source.array()
+                copied = scratch(source.spec.shape, source.spec.dtype)
+                self.table.account.kernels += 1
+                self._backend.copy(copied, source.array())
+                return copied
+
+            arrays = list(map(apart_from_target, sources))
+            with self.table.writing(target, replaces=call.effect is Effect.ASSIGN) as written:
+                self._launch(call, [written, *arrays])
+
+    def _launch(self, call: Call, arrays: list[Array]) -> None:
+        self.table.account.kernels += 1
+        with self.table.scratch() as scratch:
+            self._backend.kernels[call.kernel](self._backend, scratch, *arrays, **call.kernel_args)
+
+    def _transfer(self, name: Any, outputs: Any, operands: Any, attrs: Any, site: Any) -> None:
+        table = self.table
+        if name == wire.UPLOAD and len(outputs) == 1:
+            spec = transfers.upload_spec(attrs, self._backend.device)
+            if spec.nbytes > _SMALL_UPLOAD_BYTES:
+                self.planner.close()
+            origin = Origin(name, site if type(site) is int else None)
+            table.handles[outputs[0]] = transfers.begin_upload(table, spec, operands, origin)
+        elif name == wire.SNAPSHOT and len(operands) == len(outputs) == len(set(outputs)):
+            self.planner.close()
+            sources = [table.find(tensor_id) for tensor_id in operands]
+            require_passed(inherited_checks(sources))
+            for output, source in zip(outputs, sources, strict=True):
+                table.handles[output] = Handle(table.share(source), source.spec)
+        elif name in (wire.UPLOAD, wire.SNAPSHOT):
+            raise MalformedError("needs a new id for each tensor that it makes")
+        else:
+            find_op(name)
+
+    def _fail(self, instruction: Any, error: Exception) -> None:
+        table = self.table
+        if not _is_well_formed(instruction):
+            form = "a tensor id to free, or [name, [output ids], [operands], attributes, site]"
+            error = MalformedError(f"an instruction is {form}, not {shown(instruction)}")
+            table.fail_write(None, Failure(error, Origin(None, None)))
+            return
+        name, outputs, references, _, site = instruction
+        op = OPS.get(name)
+        origin = Origin(name if op or name in (wire.UPLOAD, wire.SNAPSHOT) else None, site)
+        failure = error.failure if isinstance(error, InheritedError) else Failure(error, origin)
+        fresh = set(outputs) - table.handles.keys()
+        for output in fresh:
+            table.handles[output] = Handle(Storage(), dense((), dtypes.BOOL, self._backend.device))
+            table.fail_result(table.handles[output].storage, failure)
+        if op and op.writes and references and type(references[0]) is int:
+            table.fail_write(table.handles.get(references[0]), failure)
+        elif not fresh or len(fresh) < len(outputs):
+            table.fail_write(None, failure)

@@ -1,0 +1,131 @@
+"""How an error that only the server can find travels from the op that had it to whoever reads a result.
+
+- A failed op marks its outputs for good, and so does every op that reads a marked tensor.
+- A failed write leaves its target's data alone, and marks it only until that error has been raised once.
+- On an asynchronous device an op may carry a `Check` instead, whose answer is fetched when a read or a write
+  needs it. Results inherit their operands' checks.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from teletensor_proto.errors import InternalError, OutOfMemoryError, TeletensorError
+
+log = logging.getLogger(__name__)
+
+# Beyond these, unanswered checks are waited for and older failed writes are forgotten, so marks stay small.
+_MAX_CHECKS = 32
+_MAX_FAILED_WRITES = 64
+
+
+class Origin(NamedTuple):
+    """The op that an error is blamed on, and the client's number for the line that called it."""
+
+    op: str | None
+    site: int | None
+
+
+def explained(error: BaseException) -> TeletensorError:
+    """The one place where an exception from a kernel or a library becomes one of ours."""
+    if isinstance(error, TeletensorError):
+        return error
+    if isinstance(error, MemoryError):
+        return OutOfMemoryError("the server ran out of memory")
+    log.error("unexpected error in the engine", exc_info=error)
+    return InternalError(f"unexpected {type(error).__name__} in the server; its log has the details")
+
+
+class Failure:
+    """One error, shared by everything that it marks. It keeps no exception, whose frames would hold memory."""
+
+    __slots__ = ("_kind", "_message", "origin", "times_raised")
+
+    def __init__(self, error: BaseException, origin: Origin) -> None:
+        error = explained(error)
+        self._kind, self._message = type(error), error.message
+        self.origin = origin
+        self.times_raised = 0
+
+    def raised(self) -> TeletensorError:
+        """The error, to be sent to the client."""
+        self.times_raised += 1
+        return self._kind(self._message, *self.origin)
+
+
+class InheritedError(Exception):
+    """An operand is marked, so the op fails as that operand did."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Check:
+    """Whether an op failed on its data. `verify` waits for the device, and raises if so."""
+
+    __slots__ = ("_failure", "_origin", "_verify")
+
+    def __init__(self, verify: Callable[[], None], origin: Origin) -> None:
+        self._verify: Callable[[], None] | None = verify
+        self._origin = origin
+        self._failure: Failure | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self._verify is None and self._failure is None
+
+    def failure(self) -> Failure | None:
+        if self._verify is not None:
+            verify, self._verify = self._verify, None
+            try:
+                verify()
+            except Exception as error:
+                self._failure = Failure(error, self._origin)
+        return self._failure
+
+
+class FailedWrites:
+    """Errors of writes that the client has not seen since. A line that fails again and again counts once."""
+
+    __slots__ = ("_entries",)
+
+    def __init__(self) -> None:
+        self._entries: dict[Origin, tuple[Failure, int]] = {}
+
+    def add(self, failure: Failure) -> None:
+        self._entries[failure.origin] = (failure, failure.times_raised)
+        if len(self._entries) > _MAX_FAILED_WRITES:
+            del self._entries[next(iter(self._entries))]
+
+    def first_unraised(self) -> Failure | None:
+        for origin, (failure, times_raised) in list(self._entries.items()):
+            if failure.times_raised == times_raised:
+                return failure
+            del self._entries[origin]
+        return None
+
+
+class Marks:
+    """Why a storage's contents cannot be trusted, or not yet."""
+
+    __slots__ = ("checks", "failure", "writes")
+
+    def __init__(self, failure: Failure | None = None, checks: tuple[Check, ...] = ()) -> None:
+        self.failure = failure
+        self.checks = checks
+        self.writes = FailedWrites()
+
+
+def require_passed(checks: Iterable[Check]) -> None:
+    for check in checks:
+        if failure := check.failure():
+            raise InheritedError(failure)
+
+
+def merged(checks: Iterable[Check]) -> tuple[Check, ...]:
+    """The checks that a result has to carry."""
+    unanswered = tuple(dict.fromkeys(check for check in checks if not check.passed))
+    if len(unanswered) <= _MAX_CHECKS:
+        return unanswered
+    require_passed(unanswered)
+    return ()

@@ -1,0 +1,154 @@
+"""Device memory: refcounted buffers, a pool of idle ones, and the limit that covers both."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import TracebackType
+
+from teletensor_proto.dtypes import DType
+from teletensor_proto.errors import OutOfMemoryError, format_bytes
+from teletensor_proto.layout import Shape, Spec, dense
+
+from ..backends.interface import Array, Backend, Memory
+
+ALIGNMENT = 64
+# The pool may always keep this much; beyond it, no more than was recently in use at one time.
+_IDLE_ALLOWANCE = 128 << 20
+
+
+@dataclass(slots=True)
+class Account:
+    """What one session has used."""
+
+    bytes_in_use: int = 0
+    peak_bytes: int = 0
+    allocations: int = 0
+    kernels: int = 0
+
+
+class Buffer:
+    """Memory that `owners` storages share until one of them is written."""
+
+    __slots__ = ("_array", "_backend", "_memory", "_spec", "capacity", "nbytes", "owners")
+
+    def __init__(self, backend: Backend, capacity: int) -> None:
+        self._backend = backend
+        self._memory: Memory = backend.allocate(capacity)
+        self._spec: Spec | None = None
+        self._array: Array = None
+        self.capacity = capacity
+        self.nbytes = 0
+        self.owners = 0
+
+    def view(self, spec: Spec) -> Array:
+        # Most buffers are only ever seen in one layout, even across their lives in the pool.
+        if spec is not self._spec:
+            self._array = self._backend.view(self._memory, spec)
+            self._spec = spec
+        return self._array
+
+
+class Pool:
+    """`reclaim(n)` is called when n more bytes are needed than the limit leaves, and may free buffers."""
+
+    def __init__(self, backend: Backend, limit: int, reclaim: Callable[[int], None]) -> None:
+        self.backend = backend
+        self.limit = limit
+        self.bytes_in_use = 0
+        self.peak_bytes = 0
+        self.idle_bytes = 0
+        self.allocations = 0
+        self._reclaim = reclaim
+        self._recent_peak = 0
+        self._idle: dict[int, list[Buffer]] = {}
+
+    @property
+    def available(self) -> int:
+        return self.limit - self.bytes_in_use
+
+    def acquire(self, nbytes: int, account: Account) -> Buffer:
+        """A buffer with one owner and arbitrary contents."""
+        capacity = -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+        buffer = self._take_idle(capacity) if capacity in self._idle else self._allocate(capacity)
+        buffer.nbytes = nbytes
+        buffer.owners = 1
+        self.allocations += 1
+        self.bytes_in_use += capacity
+        if self.bytes_in_use > self._recent_peak:
+            self._recent_peak = self.bytes_in_use
+            self.peak_bytes = max(self.peak_bytes, self.bytes_in_use)
+        account.allocations += 1
+        account.bytes_in_use += nbytes
+        if account.bytes_in_use > account.peak_bytes:
+            account.peak_bytes = account.bytes_in_use
+        return buffer
+
+    def release(self, buffer: Buffer, account: Account) -> None:
+        buffer.owners -= 1
+        if not buffer.owners:
+            account.bytes_in_use -= buffer.nbytes
+            self.bytes_in_use -= buffer.capacity
+            self.idle_bytes += buffer.capacity
+            self._idle.setdefault(buffer.capacity, []).append(buffer)
+
+    def trim(self) -> None:
+        """Give all idle memory back to the system."""
+        self._shrink_to(0)
+        self._recent_peak = self.bytes_in_use
+
+    def refusal(self, nbytes: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{format_bytes(nbytes)} asked on {self.backend.device}, but {format_bytes(self.available)} of the "
+            f"server's {format_bytes(self.limit)} limit is left"
+        )
+
+    def _take_idle(self, capacity: int) -> Buffer:
+        buffers = self._idle[capacity]
+        if len(buffers) == 1:
+            del self._idle[capacity]
+        self.idle_bytes -= capacity
+        return buffers.pop()
+
+    def _shrink_to(self, idle_bytes: int) -> None:
+        while self.idle_bytes > idle_bytes:
+            self._take_idle(next(iter(self._idle)))
+
+    def _allocate(self, capacity: int) -> Buffer:
+        if capacity > self.available:
+            self._reclaim(capacity - self.available)
+        if capacity > self.available:
+            raise self.refusal(capacity)
+        self._shrink_to(min(self.available - capacity, max(self._recent_peak, _IDLE_ALLOWANCE)))
+        try:
+            return Buffer(self.backend, capacity)
+        except MemoryError:
+            # Another process may hold part of the device, so the limit was not what ran out.
+            self._reclaim(capacity)
+            self.trim()
+        try:
+            return Buffer(self.backend, capacity)
+        except MemoryError:
+            asked = f"{format_bytes(capacity)} asked on {self.backend.device}"
+            raise OutOfMemoryError(f"{asked}, which is within the limit, but the device is full") from None
+
+
+class ScratchSpace:
+    """Temporary arrays for one kernel, charged like any tensor and released when the `with` block ends."""
+
+    __slots__ = ("_account", "_buffers", "_pool")
+
+    def __init__(self, pool: Pool, account: Account) -> None:
+        self._pool = pool
+        self._account = account
+        self._buffers: list[Buffer] = []
+
+    def __call__(self, shape: Shape, dtype: DType) -> Array:
+        spec = dense(tuple(shape), dtype, self._pool.backend.device)
+        self._buffers.append(self._pool.acquire(spec.nbytes, self._account))
+        return self._buffers[-1].view(spec)
+
+    def __enter__(self) -> "ScratchSpace":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        for buffer in self._buffers:
+            self._pool.release(buffer, self._account)

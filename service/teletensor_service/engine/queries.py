@@ -1,0 +1,45 @@
+"""Answers the question that a job may end with. A marked tensor's error counts as raised here."""
+
+import dataclasses
+from typing import Any
+
+from teletensor_proto import dtypes, wire
+from teletensor_proto.errors import MalformedError, shown
+
+from . import transfers
+from .marks import InheritedError, require_passed
+from .messages import Outcome
+from .storage import Handle, HandleTable, inherited_checks
+
+
+def _descriptor(tensor_id: int, handle: Handle) -> tuple[Any, ...]:
+    spec = handle.spec
+    return tensor_id, spec.shape, dtypes.name_of(spec.dtype), spec.device
+
+
+def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
+    match query:
+        case (wire.READ, pieces):
+            return Outcome(data=transfers.read(table, pieces))
+        case (wire.FILL, tensor_id):
+            transfers.fill(table, table.find(tensor_id), data)
+            return Outcome()
+        case (wire.SYNC,):
+            table.pool.backend.wait()
+            if failure := table.failed_writes.first_unraised():
+                raise InheritedError(failure)
+            return Outcome()
+        case (wire.STATS,):
+            return Outcome(result={"handles": len(table.handles), **dataclasses.asdict(table.account)})
+        case (wire.DESCRIBE, tuple(tensor_ids)):
+            handles = [table.find(tensor_id) for tensor_id in tensor_ids]
+            require_passed(inherited_checks(handles))
+            return Outcome(result=list(map(_descriptor, tensor_ids, handles)))
+        case (wire.DESCRIBE, None):
+            whole = (item for item in table.handles.items() if not _failed(item[1]))
+            return Outcome(result=[_descriptor(*item) for item in whole])
+    raise MalformedError(f"unknown query {shown(query)}")
+
+
+def _failed(handle: Handle) -> bool:
+    return handle.storage.marks is not None and handle.storage.marks.failure is not None

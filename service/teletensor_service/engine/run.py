@@ -1,0 +1,105 @@
+"""A run: elementwise ops of one shape, gathered into a graph that may end in a reduction or an assignment."""
+
+from typing import NamedTuple
+
+from teletensor_proto.dtypes import DType
+from teletensor_proto.layout import Shape, Spec
+from teletensor_proto.ops import Call
+
+from ..backends.graph import CAST, INPUT, SCALAR, Graph, Node, Reduction
+from .marks import Origin
+from .storage import Handle, Operand, Storage
+
+
+class Result(NamedTuple):
+    storage: Storage
+    spec: Spec
+    origin: Origin
+
+
+class Reduced(NamedTuple):
+    reduction: Reduction
+    axes: Shape
+    result: Result
+
+
+class Assigned(NamedTuple):
+    source: int
+    target: Handle
+    origin: Origin
+
+
+class Run:
+    """It holds a handle of its own on each input and on an assignment's target, which its planner releases."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.nodes: list[Node] = []
+        self.leaves: dict[int, Operand] = {}
+        self.inputs: dict[tuple[Storage, Spec], int] = {}
+        self.results: dict[Storage, Result] = {}
+        self.reduced: Reduced | None = None
+        self.assigned: Assigned | None = None
+
+    @property
+    def ended(self) -> bool:
+        """An ended run takes no more ops. It stays open only to learn which of its values are freed."""
+        return self.reduced is not None or self.assigned is not None
+
+    def computes(self, handle: Handle) -> bool:
+        """Is this pending value seen just as it is computed, and not through some other view?"""
+        result = self.results.get(handle.storage)
+        return result is not None and handle.spec.same_elements(result.spec)
+
+    def live_results(self) -> list[Result]:
+        return [result for result in self.results.values() if result.storage.views]
+
+    def node_for(self, operand: Operand, dtype: DType) -> int:
+        if not isinstance(operand, Handle):
+            at = self._append(Node(SCALAR, (), operand.dtype))
+            self.leaves[at] = operand
+        elif operand.storage.node is not None:
+            at = operand.storage.node
+        elif (key := (operand.storage, operand.spec)) in self.inputs:
+            at = self.inputs[key]
+        else:
+            at = self.inputs[key] = self._append(Node(INPUT, (), operand.spec.dtype))
+            self.leaves[at] = Handle(*key)
+        return at if self.nodes[at].dtype == dtype else self._append(Node(CAST, (at,), dtype))
+
+    def add(self, call: Call, operands: list[Operand], result: Result) -> None:
+        args = tuple(map(self.node_for, operands, call.operand_dtypes))
+        result.storage.node = self._append(Node(call.kernel, args, result.spec.dtype))
+        self.results[result.storage] = result
+
+    def graph(self, outputs: list[int]) -> tuple[Graph, list[Operand]]:
+        """The part that `outputs` and the reduction need, and the values of its leaves."""
+        reduction = self.reduced.reduction if self.reduced else None
+        needed = {*outputs, *([reduction.source] if reduction else [])}
+        for at in range(len(self.nodes) - 1, -1, -1):
+            if at in needed:
+                needed.update(self.nodes[at].args)
+        renumbered = {at: number for number, at in enumerate(sorted(needed))}
+        nodes = tuple(
+            Node(node.kernel, tuple([renumbered[arg] for arg in node.args]), node.dtype)
+            for node in map(self.nodes.__getitem__, renumbered)
+        )
+        if reduction:
+            reduction = reduction._replace(source=renumbered[reduction.source])
+        graph = Graph(nodes, tuple([renumbered[at] for at in outputs]), reduction)
+        return graph, [leaf for at, leaf in self.leaves.items() if at in needed]
+
+    def _append(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+
+def single_op_graph(call: Call, operand_dtypes: list[DType]) -> Graph:
+    nodes = [Node(INPUT, (), dtype) for dtype in operand_dtypes]
+    args = []
+    for at, wanted in enumerate(call.operand_dtypes):
+        if nodes[at].dtype != wanted:
+            nodes.append(Node(CAST, (at,), wanted))
+        args.append(at if nodes[at].dtype == wanted else len(nodes) - 1)
+    nodes.append(Node(call.kernel, tuple(args), call.outputs[0].dtype))
+    return Graph(tuple(nodes), (len(nodes) - 1,))

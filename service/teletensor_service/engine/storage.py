@@ -1,0 +1,162 @@
+"""Handle (a layout) -> Storage (shared by views) -> Buffer (shared by clones until one is written).
+
+`Storage.views` counts handles, and the planner's holds on its inputs. `Buffer.owners` counts storages.
+Who may overwrite what follows from those two counts, never from the interpreter's.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from teletensor_proto.errors import NotFoundError, shown
+from teletensor_proto.hostdata import HostArray
+from teletensor_proto.layout import Spec, dense
+
+from ..backends.interface import Array
+from .marks import Check, FailedWrites, Failure, InheritedError, Marks, merged
+from .memory import Account, Buffer, Pool, ScratchSpace
+
+
+class Storage:
+    __slots__ = ("bounds", "buffer", "marks", "node", "views")
+
+    def __init__(self, buffer: Buffer | None = None, marks: Marks | None = None) -> None:
+        # There is none while the value is pending in the planner, or if computing it failed.
+        self.buffer = buffer
+        self.marks = marks
+        self.views = 0
+        # The planner's node for this value while it is pending.
+        self.node: int | None = None
+        # The least and greatest integer that it can hold, where that is known without looking.
+        self.bounds: tuple[int, int] | None = None
+
+
+class Handle:
+    __slots__ = ("spec", "storage")
+
+    def __init__(self, storage: Storage, spec: Spec) -> None:
+        storage.views += 1
+        self.storage = storage
+        self.spec = spec
+
+    @property
+    def buffer(self) -> Buffer:
+        buffer = self.storage.buffer
+        if buffer is None:
+            raise RuntimeError("a pending or failed value was used")
+        return buffer
+
+    def array(self) -> Array:
+        return self.buffer.view(self.spec)
+
+    def fills_buffer(self) -> bool:
+        return self.spec.contiguous and self.spec.nbytes == self.buffer.nbytes
+
+    def can_become(self, result: Spec) -> bool:
+        """If this handle is given up, can an elementwise result be written over it without anybody telling?"""
+        spec, buffer = self.spec, self.storage.buffer
+        return (
+            self.storage.views == 1
+            and buffer is not None
+            and buffer.owners == 1
+            and buffer.nbytes == result.nbytes
+            and (spec is result or (spec.contiguous and spec.size == result.size and spec.dtype == result.dtype))
+        )
+
+
+# A scalar operand is a 0-d host array.
+Operand: TypeAlias = Handle | HostArray
+
+
+def inherited_checks(operands: Iterable[object], target: Handle | None = None) -> tuple[Check, ...]:
+    """Raise if an operand is marked, and else give the checks that are still open on them.
+
+    An earlier failed write does not stop a good write to the same `target`.
+    """
+    checks: list[Check] = []
+    for position, operand in enumerate(operands):
+        if not isinstance(operand, Handle) or (marks := operand.storage.marks) is None:
+            continue
+        stale = marks.writes.first_unraised()
+        if failure := marks.failure or (None if position == 0 and operand is target else stale):
+            raise InheritedError(failure)
+        if not stale and all(check.passed for check in marks.checks):
+            operand.storage.marks = None
+        checks += marks.checks
+    return merged(checks)
+
+
+class HandleTable:
+    """One session's tensors, and the memory that they hold."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.account = Account()
+        self.handles: dict[int, Handle] = {}
+        self.failed_writes = FailedWrites()
+        # The first failure since a strict job began.
+        self.first_failure: Failure | None = None
+
+    def find(self, tensor_id: object) -> Handle:
+        if type(tensor_id) is not int or tensor_id not in self.handles:
+            raise NotFoundError(f"there is no tensor {shown(tensor_id)}; it may have been freed")
+        return self.handles[tensor_id]
+
+    def allocate(self, spec: Spec) -> Buffer:
+        return self.pool.acquire(spec.nbytes, self.account)
+
+    def release_buffer(self, buffer: Buffer) -> None:
+        self.pool.release(buffer, self.account)
+
+    def release(self, handle: Handle) -> None:
+        storage = handle.storage
+        storage.views -= 1
+        if not storage.views and storage.buffer is not None:
+            self.pool.release(storage.buffer, self.account)
+            storage.buffer = None
+
+    def clear(self) -> None:
+        while self.handles:
+            self.release(self.handles.popitem()[1])
+
+    def share(self, handle: Handle) -> Storage:
+        """A new storage with the contents of a handle's, which costs nothing until either is written."""
+        handle.buffer.owners += 1
+        storage = Storage(handle.buffer)
+        storage.bounds = handle.storage.bounds
+        return storage
+
+    def scratch(self) -> ScratchSpace:
+        return ScratchSpace(self.pool, self.account)
+
+    @contextlib.contextmanager
+    def writing(self, target: Handle, replaces: bool) -> Iterator[Array]:
+        """The target's elements, on a buffer of its own. `replaces` promises that each will be overwritten."""
+        shared = target.buffer
+        target.storage.bounds = None
+        if shared.owners == 1:
+            yield target.array()
+            return
+        spec = target.spec
+        everything = dense((shared.nbytes // spec.dtype.itemsize,), spec.dtype, spec.device)
+        spare = own = self.allocate(everything)
+        try:
+            if not (replaces and target.fills_buffer()):
+                self.account.kernels += 1
+                self.pool.backend.copy(own.view(everything), shared.view(everything))
+            yield own.view(spec)
+            target.storage.buffer, spare = own, shared
+        finally:
+            self.release_buffer(spare)
+
+    def fail_result(self, storage: Storage, failure: Failure) -> None:
+        storage.marks = Marks(failure)
+        self.first_failure = self.first_failure or failure
+
+    def fail_write(self, target: Handle | None, failure: Failure) -> None:
+        """Mark a target, and make the next `sync` raise. An error with nothing else to mark comes here too."""
+        if target is not None:
+            target.storage.marks = target.storage.marks or Marks()
+            target.storage.marks.writes.add(failure)
+        self.failed_writes.add(failure)
+        self.first_failure = self.first_failure or failure

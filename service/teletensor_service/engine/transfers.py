@@ -1,0 +1,101 @@
+"""Moves a session's data on and off the device, a bounded piece at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor_proto import dtypes
+from teletensor_proto.errors import ArgumentError, MalformedError, TooLargeError, shown
+from teletensor_proto.hostdata import require_byte_count
+from teletensor_proto.layout import Spec, boxes, dense
+from teletensor_proto.ops.params import integers
+from teletensor_proto.wire import CHUNK_BYTES, Bytes
+
+from .marks import Failure, Marks, Origin, require_passed
+from .storage import Handle, HandleTable, Storage, inherited_checks
+
+
+class _Incomplete(Marks):
+    """The mark of an upload that is still arriving. It keeps the buffer's old bytes from being seen."""
+
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(Failure(ArgumentError("the upload has not finished"), origin))
+        self.filled = 0
+        self.bounds: tuple[int, int] | None = None
+
+
+def upload_spec(attrs: Any, device: str) -> Spec:
+    if type(attrs) is not dict or not attrs.keys() >= {"shape", "dtype"}:
+        raise MalformedError("an upload's attributes are its shape and dtype")
+    return dense(integers(attrs["shape"]), dtypes.as_dtype(attrs["dtype"]), device)
+
+
+def begin_upload(table: HandleTable, spec: Spec, inline: Sequence[Any], origin: Origin) -> Handle:
+    """A tensor whose bytes are the one item of `inline`, or will come through `fill`."""
+    if len(inline) > 1 or not all(isinstance(data, bytes | memoryview) for data in inline):
+        raise MalformedError("an upload's operands are its bytes, or none")
+    if inline:
+        require_byte_count(len(inline[0]), spec)
+    handle = Handle(Storage(table.allocate(spec), _Incomplete(origin)), spec)
+    try:
+        fill(table, handle, inline[0] if inline else b"")
+    except BaseException:
+        table.release(handle)
+        raise
+    return handle
+
+
+def fill(table: HandleTable, handle: Handle, data: Bytes) -> None:
+    """Append whole elements to an upload."""
+    upload, spec = handle.storage.marks, handle.spec
+    if not isinstance(upload, _Incomplete):
+        inherited_checks([handle])
+        raise ArgumentError("the tensor is not being uploaded, or already has all of its bytes")
+    count, remainder = divmod(len(data), spec.dtype.itemsize)
+    if remainder or upload.filled + count > spec.size:
+        raise ArgumentError(f"{len(data)} more bytes do not fit shape {spec.shape} of {spec.dtype}")
+    backend = table.pool.backend
+    if count:
+        if spec.dtype == dtypes.BOOL:
+            # Kernels rely on a bool being 0 or 1.
+            data = (np.frombuffer(data, np.uint8) != 0).tobytes()
+        elif backend.asynchronous and spec.dtype.kind in "iu":
+            values = np.frombuffer(data, spec.dtype)
+            seen = (int(values.min()), int(values.max()), *(upload.bounds or ()))
+            upload.bounds = (min(seen), max(seen))
+        whole = count == spec.size
+        backend.upload(handle.buffer.view(spec if whole else spec.view((count,), (1,), upload.filled)), data)
+        upload.filled += count
+    if upload.filled == spec.size:
+        handle.storage.marks, handle.storage.bounds = None, upload.bounds
+
+
+def read(table: HandleTable, pieces: Any) -> bytes:
+    """The elements `start` to `stop` of each (id, start, stop), in C order and joined."""
+    ranges = []
+    for piece in pieces if type(pieces) is tuple else (pieces,):
+        if type(piece) is not tuple or [type(field) for field in piece] != [int] * 3:
+            raise MalformedError(f"a piece to read is [id, start, stop], not {shown(piece)}")
+        ranges.append((table.find(piece[0]), piece[1], piece[2]))
+    require_passed(inherited_checks(handle for handle, _, _ in ranges))
+    for handle, start, stop in ranges:
+        if not 0 <= start <= stop <= handle.spec.size:
+            raise ArgumentError(f"elements {start} to {stop} are not within shape {handle.spec.shape}")
+    if sum((stop - start) * handle.spec.dtype.itemsize for handle, start, stop in ranges) > CHUNK_BYTES:
+        raise TooLargeError(f"one batch reads at most {CHUNK_BYTES} bytes")
+    return b"".join([part for piece in ranges for part in _download(table, *piece)])
+
+
+def _download(table: HandleTable, handle: Handle, start: int, stop: int) -> list[bytes]:
+    spec, array = handle.spec, handle.array()
+    if start == stop:
+        return []
+    if stop - start == spec.size:
+        parts = [array]
+    elif spec.contiguous:
+        parts = [array.reshape((spec.size,))[start:stop]]
+    else:
+        parts = [array[box] for box in boxes(spec.shape, start, stop)]
+    with table.scratch() as scratch:
+        return [table.pool.backend.download(part, scratch) for part in parts]

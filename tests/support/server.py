@@ -1,0 +1,71 @@
+"""A real `teletensor serve` process on loopback."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import httpx
+
+SERVE = (sys.executable, "-m", "teletensor_service", "serve")
+
+
+def clean_environment(**extra):
+    """The environment without the developer's own teletensor settings."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("TELETENSOR_")} | extra
+
+
+class Server:
+    def __init__(self, *flags, device="cpu", http_port=0, grpc_port=0, command=SERVE):
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 - lives as long as the server
+        ports = ("--http-port", str(http_port), "--grpc-port", str(grpc_port))
+        with open(self._log.name, "a") as log:  # noqa: PTH123
+            self.process = subprocess.Popen(
+                [*command, "--device", device, *ports, *flags], stdout=log, stderr=log, env=clean_environment()
+            )
+        deadline = time.monotonic() + 60
+        while not (match := re.search(r"listening on (\S+:(\d+)) and (\S+:(\d+))\n", self.log)):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                log = self.log
+                self.stop()
+                raise RuntimeError(f"the server did not start:\n{log}")
+            time.sleep(0.02)
+        self.http_url, self.grpc_url = match[1], match[3]
+        self.http_port, self.grpc_port = int(match[2]), int(match[4])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    @property
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def url(self, transport):
+        return {"http": self.http_url, "grpc": self.grpc_url}[transport]
+
+    def device_stats(self):
+        return httpx.get(f"{self.http_url}/v1/stats", trust_env=False, timeout=60).json()["devices"][0]
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+            self.process.wait()
+            self._log.close()
+
+
+def eventually(condition, seconds=20):
+    """Wait for something that happens in the background. The deadline only ends a test that has failed."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
