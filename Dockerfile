@@ -1,0 +1,41 @@
+# docker build -t teletensor .
+# docker build -t teletensor:cuda --target cuda .
+
+FROM python:3.13-slim AS base
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore TELETENSOR_HOST=0.0.0.0
+WORKDIR /app
+COPY docker/healthcheck.py ./
+EXPOSE 8000 50051
+HEALTHCHECK --interval=15s --timeout=10s --start-period=60s CMD ["python", "/app/healthcheck.py"]
+# No shell in between, so the server is PID 1 and gets SIGTERM.
+ENTRYPOINT ["teletensor", "serve"]
+
+FROM base AS wheel
+COPY pyproject.toml README.md ./
+COPY client client
+COPY proto proto
+COPY service service
+RUN pip wheel --no-deps --wheel-dir dist .
+
+# Both targets first install the project without its code. That layer holds the dependencies, and is rebuilt
+# only when pyproject.toml changes.
+
+# The CUDA libraries come as Python packages and the driver comes from the host, so the base is the same.
+FROM base AS cuda
+ARG CUDA_MAJOR=12
+COPY pyproject.toml ./
+RUN touch README.md && pip install ".[cuda${CUDA_MAJOR}]"
+COPY --from=wheel /app/dist dist
+RUN pip install --no-deps --force-reinstall dist/*.whl
+# Not "auto": a container that was given no GPU should stop, not compute on the CPU.
+ENV TELETENSOR_DEVICE=cuda:0 NVIDIA_DRIVER_CAPABILITIES=compute,utility HOME=/tmp
+USER 10001:10001
+
+# Last, so that it is the default.
+FROM base AS cpu
+COPY pyproject.toml ./
+RUN touch README.md && pip install ".[server]"
+COPY --from=wheel /app/dist dist
+RUN pip install --no-deps --force-reinstall dist/*.whl
+ENV TELETENSOR_DEVICE=cpu HOME=/tmp
+USER 10001:10001

@@ -1,0 +1,102 @@
+# Each target installs what it needs. docs/development.md describes them.
+#
+#   PYTHON=python3.12   the interpreter that the environment is made from
+#   VENV=path           where the environment is
+#   VENV=               no environment: use PYTHON as it is, and install no packages into it
+
+PYTHON = python3
+VENV = .venv
+TOOLS = .tools
+PROTO_OUT = proto
+
+ifeq ($(VENV),)
+RUN = $(PYTHON)
+needs =
+else
+RUN = $(VENV)/bin/python
+needs = $(addprefix $(VENV)/.has-,$(1))
+endif
+
+PACKAGES_demo = -e ".[server,examples]"
+PACKAGES_dev = -e ".[dev]"
+PACKAGES_torch = torch==2.13.0
+PACKAGES_transformers = transformers==5.27.1
+PACKAGES_cuda12 = -e ".[cuda12]"
+PACKAGES_cuda13 = -e ".[cuda13]"
+# Stubs from this release load on the oldest protobuf that pyproject.toml allows.
+PACKAGES_protoc = grpcio-tools==1.62.3 setuptools
+
+CUDA_EXTRA := $(shell sh scripts/cuda-extra.sh)
+
+.PHONY: help demo lint test test-full test-gpu bench format proto
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
+
+help:
+	@echo "make demo       train a classifier on an embedded server"
+	@echo "make test       lint, type-check and run the default tests"
+	@echo "make lint       only lint and type-check"
+	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program"
+	@echo "make test-gpu   the tests and the benchmark on a real GPU"
+	@echo "make bench      the benchmark, each figure beside its baseline"
+	@echo "make format     format the code and sort its imports"
+	@echo "make proto      regenerate the gRPC stubs"
+
+demo: $(call needs,demo)
+	$(RUN) examples/digits.py
+
+lint: $(call needs,dev)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) -m mypy examples docker
+	$(RUN) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
+
+test: lint
+	$(RUN) -m pytest -m "not full" $(ARGS)
+
+test-full: $(call needs,dev torch transformers)
+	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose
+	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m full $(ARGS)
+
+ifeq ($(CUDA_EXTRA),)
+test-gpu: $(call needs,dev)
+	$(RUN) -m pytest -m gpu $(ARGS)
+	@echo "nvidia-smi shows no GPU, so CuPy was not installed and the benchmark was not run."
+else
+test-gpu: $(call needs,dev torch $(CUDA_EXTRA))
+	$(RUN) -m pytest -m gpu $(ARGS)
+	$(RUN) -m benchmarks --device cuda:0
+endif
+
+bench: $(call needs,dev torch)
+	$(RUN) -m benchmarks $(ARGS)
+
+format: $(call needs,dev)
+	$(RUN) -m ruff check --select I --fix .
+	$(RUN) -m ruff format .
+
+proto: $(TOOLS)/protoc/.has-protoc
+	$(TOOLS)/protoc/bin/python -m grpc_tools.protoc -Iproto \
+		--python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) \
+		proto/teletensor_proto/v1/tensor_service.proto
+
+# pip is the last thing that `venv` makes, so an environment that failed half-way is made again.
+.PRECIOUS: %/bin/pip
+%/bin/pip:
+	@sh scripts/require-python.sh $(PYTHON)
+	$(PYTHON) -m venv $*
+
+# An empty file in the environment records each set of packages that has been installed.
+$(VENV)/.has-%: pyproject.toml Makefile | $(VENV)/bin/pip
+	$(RUN) -m pip install --quiet $(PACKAGES_$*)
+	@touch $@
+
+# The development tools and PyTorch may each choose another cuda-bindings, so the driver's goes in last.
+$(VENV)/.has-cuda12 $(VENV)/.has-cuda13: $(call needs,dev torch)
+
+$(TOOLS)/protoc/.has-protoc: Makefile | $(TOOLS)/protoc/bin/pip
+	$(@D)/bin/python -m pip install --quiet --only-binary :all: $(PACKAGES_protoc) || { \
+		echo "This grpcio-tools has wheels up to Python 3.12. Remove $(@D) and run: make proto PYTHON=python3.12"; \
+		exit 1; } >&2
+	@touch $@
