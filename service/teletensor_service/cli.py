@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import os
 import re
 import sys
@@ -35,6 +36,12 @@ def parse_size(text: str) -> int:
     if size < 1024:
         raise typer.BadParameter(f"{text!r} is only {size} bytes; give a unit, as in 8GiB")
     return size
+
+
+def _finite(seconds: float) -> float:
+    if not math.isfinite(seconds):
+        raise typer.BadParameter(f"{seconds} is not a number of seconds")
+    return seconds
 
 
 def _exit_with_parent() -> None:
@@ -79,12 +86,18 @@ def serve_command(
         typer.Option(
             envvar="TELETENSOR_LEASE_SECONDS",
             min=0.1,
+            callback=_finite,
             help="After this much silence a session's memory may be taken.",
         ),
     ] = 60,
     keep_seconds: Annotated[
         float,
-        typer.Option(envvar="TELETENSOR_KEEP_SECONDS", min=0.1, help="After this much silence a session is ended."),
+        typer.Option(
+            envvar="TELETENSOR_KEEP_SECONDS",
+            min=0.1,
+            callback=_finite,
+            help="After this much silence a session is ended.",
+        ),
     ] = 4 * 3600,
     embedded: Annotated[bool, typer.Option("--embedded", hidden=True)] = False,
 ) -> None:

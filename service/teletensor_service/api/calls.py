@@ -13,7 +13,7 @@ import numpy as np
 
 from teletensor_proto import dtypes, wire
 from teletensor_proto.dtypes import Scalar
-from teletensor_proto.errors import ArgumentError, NotFoundError, TeletensorError, shown
+from teletensor_proto.errors import ArgumentError, NotFoundError, SessionEndedError, TeletensorError, shown
 from teletensor_proto.hostdata import HostArray, bytes_of, require_byte_count
 from teletensor_proto.layout import Shape, Spec, dense
 from teletensor_proto.ops import find_op
@@ -128,6 +128,18 @@ async def gather(chunks: AsyncIterable[wire.Bytes], spec: Spec, count: int) -> H
 class TensorCalls:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
+        self._temporaries: dict[object, tuple[Session, list[int]]] = {}
+
+    @contextlib.contextmanager
+    def temporaries(self, session: Session, *tensor_ids: int) -> Iterator[list[int]]:
+        """Tensors that a call uses inside: never listed, and freed when the block ends. More may be appended."""
+        key, held = object(), list(tensor_ids)
+        self._temporaries[key] = session, held
+        try:
+            yield held
+        finally:
+            del self._temporaries[key]
+            session.free(*held)
 
     def session(self, session_id: str | None, tensor_ids: Sequence[str] = ()) -> Session:
         """Where a call runs: the session that it names, else that of its tensors, else the shared one."""
@@ -149,20 +161,19 @@ class TensorCalls:
         ttl_seconds: float | None = None,
         fortran_order: bool = False,
     ) -> Descriptor:
-        tensor_id, stored, view = (session.new_tensor_id() for _ in range(3))
+        tensor_id = session.new_tensor_id()
         reordering: list[wire.Instruction] = []
-        with _kept_on_success(session, [tensor_id], ttl_seconds):
-            try:
-                if fortran_order:
-                    await upload(session, stored, dense(spec.shape[::-1], spec.dtype, spec.device), pieces)
-                    axes = tuple(reversed(range(len(spec.shape))))
-                    reordering.append(("permute_dims", (view,), (stored,), {"axes": axes}, None))
-                    reordering.append(("clone", (tensor_id,), (view,), None, None))
-                else:
-                    await upload(session, tensor_id, spec, pieces)
-                outcome = await session.call(reordering, (wire.DESCRIBE, (tensor_id,)))
-            finally:
-                session.free(stored, view)
+        with _kept_on_success(session, [tensor_id], ttl_seconds), self.temporaries(session) as temporaries:
+            if fortran_order:
+                stored, view = session.new_tensor_id(), session.new_tensor_id()
+                temporaries += stored, view
+                await upload(session, stored, dense(spec.shape[::-1], spec.dtype, spec.device), pieces)
+                axes = tuple(reversed(range(len(spec.shape))))
+                reordering.append(("permute_dims", (view,), (stored,), {"axes": axes}, None))
+                reordering.append(("clone", (tensor_id,), (view,), None, None))
+            else:
+                await upload(session, tensor_id, spec, pieces)
+            outcome = await session.call(reordering, (wire.DESCRIBE, (tensor_id,)))
         return self.descriptors(session, outcome)[0]
 
     async def op(
@@ -196,20 +207,21 @@ class TensorCalls:
             return self.descriptors(session, await session.call((), (wire.DESCRIBE, (tensor_id,))))[0]
 
     async def live(self, session: Session) -> list[Descriptor]:
-        return self.descriptors(session, await session.call((), (wire.DESCRIBE, None)))
+        # Taken before the query is queued, so these are the temporaries that it can meet.
+        hidden = {each for owner, held in self._temporaries.values() if owner is session for each in held}
+        outcome = await session.call((), (wire.DESCRIBE, None))
+        return self.descriptors(session, Outcome(result=[row for row in outcome.result if row[0] not in hidden]))
 
     @contextlib.asynccontextmanager
     async def snapshot(self, public_id: str) -> AsyncIterator[tuple[Session, int, Spec]]:
         """A copy-on-write copy, so that a write in the middle of a long read is not half seen."""
         session, tensor_id = self.registry.locate(public_id)
         copy = session.new_tensor_id()
-        try:
+        with self.temporaries(session, copy):
             with naming(public_id):
                 instruction = (wire.SNAPSHOT, (copy,), (tensor_id,), None, None)
                 outcome = await session.call([instruction], (wire.DESCRIBE, (copy,)))
             yield session, copy, self.descriptors(session, outcome)[0].spec
-        finally:
-            session.free(copy)
 
     async def free(self, public_id: str) -> None:
         session, tensor_id = self.registry.locate(public_id)
@@ -220,5 +232,6 @@ class TensorCalls:
             try:
                 await found
             except TeletensorError as error:
-                if error.op is None:  # otherwise it is the tensor's own error, and that is freed with it
+                # Any other error is one that the tensor held, and is freed with it.
+                if error.op is None and isinstance(error, NotFoundError | SessionEndedError):
                     raise

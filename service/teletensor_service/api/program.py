@@ -1,6 +1,7 @@
 """Runs a list of ops on named inputs in one call that leaves nothing behind and changes no stored tensor."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from teletensor_proto import wire
@@ -20,6 +21,15 @@ class Step(NamedTuple):
     args: Sequence[TensorRef | Scalar]
     kwargs: Mapping[str, Any]
     outputs: Sequence[str]
+
+
+@contextlib.contextmanager
+def _naming_the_step() -> Iterator[None]:
+    try:
+        yield
+    except TeletensorError as error:
+        error.location = None if error.site is None else f"ops[{error.site}]"
+        raise
 
 
 def _instructions(
@@ -66,8 +76,7 @@ async def run_program(
 ) -> dict[str, HostArray]:
     session = calls.session(session_id, [value.id for value in inputs.values() if isinstance(value, TensorRef)])
     names = {name: session.new_tensor_id() for name in inputs}
-    made = list(names.values())
-    try:
+    with calls.temporaries(session, *names.values()) as made, _naming_the_step():
         instructions, results = _instructions(session, dict(names), steps, wanted, made)
         for name, value in inputs.items():
             if isinstance(value, TensorRef):
@@ -85,8 +94,3 @@ async def run_program(
             name: (await gather(download(session, result, spec, range(spec.size)), spec, spec.size)).reshape(spec.shape)
             for name, result, spec in zip(wanted, results, specs, strict=True)
         }
-    except TeletensorError as error:
-        error.location = None if error.site is None else f"ops[{error.site}]"
-        raise
-    finally:
-        session.free(*made)

@@ -41,9 +41,10 @@ _SPELLINGS = {
     "application/x-msgpack": MSGPACK,
     "application/vnd.msgpack": MSGPACK,
     "application/npy": NPY,
-    # What curl, wget and fetch send when they are not told otherwise.
-    **dict.fromkeys(("", "application/x-www-form-urlencoded", "text/plain", "text/json"), JSON),
+    "text/json": JSON,
 }
+# What curl, wget and fetch call a body when they are not told otherwise.
+_UNSTATED = ("", "application/x-www-form-urlencoded", "text/plain")
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 Document = TypeVar("Document", bound=pydantic.BaseModel)
@@ -58,7 +59,8 @@ def canonical_media_type(header: str) -> str:
 def media_type_of(request: Request) -> str:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise MediaTypeError(f"Content-Encoding {shown(encoding)} is not supported; send the body uncompressed")
-    return canonical_media_type(request.headers.get("content-type", ""))
+    media_type = canonical_media_type(request.headers.get("content-type", ""))
+    return JSON if media_type in _UNSTATED else media_type
 
 
 async def read_document(request: Request, model: type[Document], convert: Callable[[Document], Decoded]) -> Decoded:

@@ -26,15 +26,15 @@ _ELEMENTS_AT_ONCE = 1 << 14
 def accepted(request: Request, *offered: str) -> str:
     """The best of the offered media types; the first of them where the caller does not mind."""
     header = request.headers.get("accept") or "*/*"
-    ranked = []
-    for position, item in enumerate(header.split(",")):
-        name, quality = canonical_media_type(item), item.replace(" ", "").partition(";q=")[2]
-        weight = float(quality) if quality.replace(".", "", 1).isdecimal() else 1.0
-        if weight > 0 and name in (*offered, "*/*", "application/*"):
-            ranked.append((-weight, name not in offered, position, name if name in offered else offered[0]))
-    if not ranked:
+    weights: dict[str, float] = {}
+    for item in header.split(","):
+        quality = item.replace(" ", "").partition(";q=")[2]
+        weights[canonical_media_type(item)] = float(quality) if quality.replace(".", "", 1).isdecimal() else 1.0
+    otherwise = weights.get("application/*", weights.get("*/*", 0.0))
+    best = max(offered, key=lambda name: (weights.get(name, otherwise), name in weights))
+    if not weights.get(best, otherwise):
         raise HTTPException(406, f"cannot answer in {shown(header)}; accept one of {', '.join(offered)}")
-    return min(ranked)[-1]
+    return best
 
 
 def _listed(shape: Shape) -> int:

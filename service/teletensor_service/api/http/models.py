@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from teletensor_proto import dtypes
 
@@ -20,6 +20,14 @@ Kwargs = Annotated[dict[str, Any], Field(default_factory=dict, description="`GET
 Ttl = Annotated[float | None, Field(strict=True, description="Free the result after this many seconds.")]
 
 
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+# Some languages write every number with a point.
+Length = Annotated[StrictInt, BeforeValidator(_whole)]
+
+
 def _examples(*examples: Any) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": list(examples)})
 
@@ -32,7 +40,7 @@ class Request(BaseModel):
 class InlineTensor(Request):
     data: Data = None
     dtype: DTypeName | None = None
-    shape: list[StrictInt] | None = Field(None, description="Needed for bytes; gives flat data its shape.")
+    shape: list[Length] | None = Field(None, description="Needed for bytes; gives flat data its shape.")
 
 
 class CreateRequest(InlineTensor):

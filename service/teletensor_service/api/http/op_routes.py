@@ -69,11 +69,19 @@ def _input_from(name: str, value: models.RunInput) -> HostArray | TensorRef:
         raise
 
 
+def _step_from(number: int, step: models.RunStep) -> Step:
+    try:
+        return Step(step.op, list(map(decoding.argument_from, step.args)), step.kwargs, step.outputs)
+    except TeletensorError as error:
+        error.location = f"ops[{number}]"
+        raise
+
+
 def _program_from(
     document: models.RunRequest,
 ) -> tuple[dict[str, HostArray | TensorRef], list[Step], list[str]]:
     inputs = {name: _input_from(name, value) for name, value in document.inputs.items()}
-    steps = [Step(s.op, list(map(decoding.argument_from, s.args)), s.kwargs, s.outputs) for s in document.ops]
+    steps = [_step_from(number, step) for number, step in enumerate(document.ops)]
     return inputs, steps, document.outputs
 
 

@@ -1,5 +1,6 @@
 """Every error leaves the server as an RFC 9457 problem document with a stable code."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -8,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from teletensor_proto import errors
 from teletensor_proto.errors import TeletensorError, shown
@@ -57,6 +59,28 @@ async def _explain(request: Request, error: Exception) -> Response:
     return _problem(500, errors.InternalError.code, "an unexpected error in the server; its log has the details")
 
 
+class _AnswerWhenCancelled:
+    """uvicorn cancels the requests that outlast a shutdown, and would give each a traceback and a bare 500."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting_start(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_start)
+        except asyncio.CancelledError:
+            if not started:
+                await _problem(503, errors.UnavailableError.code, "the server is shutting down")(scope, receive, send)
+
+
 def install(app: FastAPI) -> None:
+    app.add_middleware(_AnswerWhenCancelled)
     for kind in (TeletensorError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)

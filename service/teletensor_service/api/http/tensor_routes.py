@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from teletensor_proto import dtypes, wire
-from teletensor_proto.errors import ArgumentError, MediaTypeError, shown
+from teletensor_proto.errors import ArgumentError, MediaTypeError, TeletensorError, shown
 from teletensor_proto.hostdata import HostArray, require_byte_count
 from teletensor_proto.layout import Shape, dense
 from teletensor_proto.ops.params import integers
@@ -20,6 +21,8 @@ from ..calls import download, gather, pieces_of
 from . import decoding, encoding, models, npy, openapi
 from .decoding import JSON, MSGPACK, NPY, RAW
 from .dependencies import SessionId, calls_of
+
+log = logging.getLogger(__name__)
 
 router = APIRouter(prefix="/v1/tensors", tags=["tensors"])
 
@@ -94,7 +97,11 @@ class _HoldingResponse(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self.held:
-            await super().__call__(scope, receive, send)
+            try:
+                await super().__call__(scope, receive, send)
+            except TeletensorError as error:
+                # The status has been sent. The reader sees the connection close short of Content-Length.
+                log.warning("a download was cut short: %s", error)
 
 
 @router.get(
@@ -118,9 +125,13 @@ async def read_tensor(request: Request, tensor_id: str) -> Response:
         header = b"" if media_type == RAW else (npy.npy_header if media_type == NPY else encoding.msgpack_header)(spec)
 
         async def content() -> AsyncIterator[wire.Bytes]:
-            yield header
+            piece: wire.Bytes = header
             async for chunk in chunks:
-                yield chunk
+                yield piece
+                piece = chunk
+            # Before the last bytes, so that the reader's next call never finds the memory still held.
+            session.free(snapshot)
+            yield piece
 
         headers = {
             "content-length": str(len(header) + spec.nbytes),
