@@ -1,0 +1,78 @@
+"""Runs every shell example of the API's pages, and compares what it prints with the block shown below it."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import typer
+
+from teletensor_proto import errors
+from teletensor_service.cli import app
+from tests.support.server import SERVE, Server, clean_environment
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def examples(page):
+    text = (DOCS / page).read_text()
+    found = re.findall(r"```sh\n(.*?)```\n(?:```\w+\n(.*?)```)?", text, re.DOTALL)
+    assert len(found) == text.count("```sh") > 0
+    return found
+
+
+def comparable(output):
+    """Without white space, and without what differs from one server to the next."""
+    output = re.sub(r"[0-9a-f]{12}-0-s\d+", "TENSOR", output)
+    output = re.sub(r"[0-9a-f]{12}-[0-9a-f]{24}-s\d+", "TENSOR IN A SESSION", output)
+    output = re.sub(r"(?m)^[\d-]+ [\d:,]+ |\(\d+ threads?\)|(?<=127\.0\.0\.1:)\d+", "", output)
+    return "".join(output.split())
+
+
+def check(blocks, server, folder):
+    """One shell runs all blocks, since later ones use the variables of earlier ones."""
+    script = "printf '\\0'\n".join(commands for commands, _ in blocks)
+    script = script.replace("localhost:8000", f"127.0.0.1:{server.http_port}")
+    script = script.replace("localhost:50051", f"127.0.0.1:{server.grpc_port}")
+    assert "localhost" not in script
+    result = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script],
+        cwd=folder,
+        env=clean_environment(no_proxy="*", NO_PROXY="*"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=60,
+    )
+    assert result.returncode == 0, result.stdout
+    assert list(map(comparable, result.stdout.split("\0"))) == [comparable(shown) for _, shown in blocks]
+
+
+def test_the_curl_examples_print_what_is_shown(server, tmp_path):
+    check(examples("http.md"), server, tmp_path)
+
+
+@pytest.mark.full
+def test_the_grpcurl_examples_print_what_is_shown(server, tmp_path):
+    assert shutil.which("grpcurl"), "grpcurl is not on PATH; `make test-full` puts it there"
+    check(examples("grpc.md"), server, tmp_path)
+
+
+def test_the_server_examples_print_what_is_shown(tmp_path):
+    (start, log), *rest = examples("server.md")
+    program, command, *flags = shlex.split(start)
+    assert (program, command) == ("teletensor", SERVE[-1])
+    with Server(*flags) as server:
+        assert comparable(server.log) == comparable(log)
+        check(rest, server, tmp_path)
+
+
+def test_every_flag_and_error_code_is_documented():
+    options = [option for option in typer.main.get_command(app).commands["serve"].params if not option.hidden]
+    assert re.findall(r"(?m)^\| `(--\S+)` \|.*\|.*\|$", (DOCS / "server.md").read_text()) == [
+        o.opts[0] for o in options
+    ]
+    codes = {kind.code for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, Exception)}
+    assert codes <= set(re.findall(r"(?m)^\| `(\w+)` \| \d{3} \|", (DOCS / "http.md").read_text()))
