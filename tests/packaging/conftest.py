@@ -1,0 +1,43 @@
+import re
+import shutil
+import sys
+import tomllib
+
+import pytest
+
+from tests.packaging.environment import run
+
+
+@pytest.fixture(scope="session")
+def project(pytestconfig):
+    return tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+
+
+@pytest.fixture(scope="session")
+def checkout(pytestconfig, tmp_path_factory):
+    """A git repository of the working tree as it is now, so that changes are tested before they are committed."""
+    root, copy = pytestconfig.rootpath, tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=root).stdout.split("\0"):
+        if (root / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(root / name, copy / name)
+    settings = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    for arguments in (("init",), ("add", "."), ("commit", "--message", "Snapshot")):
+        run("git", *settings, *arguments, cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="session")
+def wheel(checkout, tmp_path_factory):
+    """Built by way of the source distribution, so that is tested too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, checkout)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="session")
+def first_example(pytestconfig):
+    block = re.search(r"^```python\n(.*?)^```", (pytestconfig.rootpath / "README.md").read_text(), re.M | re.S)
+    assert block, "the README has no Python example"
+    return block[1]
