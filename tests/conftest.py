@@ -3,9 +3,13 @@ from hypothesis import HealthCheck, settings
 
 import teletensor as tt
 from teletensor_service.backends import DeviceError, open_backend
+from tests.support.host_cuda import host_cuda_backend
 from tests.support.server import Server
+from tests.support.variants import variant
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -29,21 +33,34 @@ def session(server, transport):
         yield connected
 
 
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def device_server(request):
-    if request.param == "cpu":
-        yield request.getfixturevalue("server")
-        return
+@pytest.fixture(scope="session")
+def gpu_server():
     try:
-        open_backend(request.param)
+        open_backend("cuda:0")
     except DeviceError as error:
         pytest.skip(str(error))
-    with Server("--memory-limit", "1GiB", device=request.param) as running:
+    with Server("--memory-limit", "1GiB", device="cuda:0") as running:
         yield running
+        assert "Traceback" not in running.log, running.log
 
 
-@pytest.fixture
-def device_session(device_server):
+@pytest.fixture(params=["server", pytest.param("gpu_server", marks=pytest.mark.gpu)])
+def device_session(request):
     """A fresh session on each device."""
-    with tt.connect(device_server.grpc_url, new=True) as connected:
+    with tt.connect(request.getfixturevalue(request.param).grpc_url, new=True) as connected:
         yield connected
+
+
+@pytest.fixture(scope="session")
+def tiny_blocks_server():
+    with Server(command=variant("tiny-blocks")) as running:
+        yield running
+        assert "Traceback" not in running.log, running.log
+
+
+@pytest.fixture(scope="session")
+def host_cuda_server():
+    host_cuda_backend()  # skips where its tools are missing
+    with Server(command=variant("host-cuda")) as running:
+        yield running
+        assert "Traceback" not in running.log, running.log

@@ -171,6 +171,8 @@ class OpQueue:
         if isinstance(error, SessionEndedError):
             self.end(error)
             return
+        if isinstance(error, UnavailableError):
+            return  # a later copy of the batch gets the real reply
         with self._state:
             request = self._outbox.answer(reply.seq)
             if self._outbox.backed_up:

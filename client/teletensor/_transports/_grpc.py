@@ -45,7 +45,7 @@ class GrpcTransport(Transport):
         if code is not None:
             return error_from_wire({"code": code, "message": error.details()})
         details = error.details() or error.code().name
-        if "refused" not in details and self._address.port in (80, 8000, 8080):
+        if "HTTP/2" in details or "http1" in details:
             details += "; if this is the HTTP port, use http://"
         return self._unreachable(details)
 

@@ -1,6 +1,7 @@
 """Frames in the bodies of HTTP/1.1 requests. Several run at once, and the server puts their batches in order."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,17 +24,26 @@ class HttpTransport(Transport):
     def __init__(self, address: Address, token: str | None) -> None:
         super().__init__(address, token)
         self._sessions_url = f"{address}/v1/sessions"
-        self._client = httpx.Client(
+        # Loading certificates is slow, so it is done once, and not at all where nothing uses them.
+        self._verify = httpx.create_ssl_context() if address.scheme == "https" else False
+        # A client for each thread: a shared pool may close a broken connection beneath the thread that reads it.
+        self._local = threading.local()
+
+    @contextlib.contextmanager
+    def _own_client(self) -> Iterator[None]:
+        with httpx.Client(
             headers={**self._headers, "accept-encoding": "identity"},
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-            trust_env=not address.is_local,
+            trust_env=not self._address.is_local,
+            verify=self._verify,
             limits=httpx.Limits(keepalive_expiry=30),
-        )
+        ) as self._local.client:
+            yield
 
     @contextlib.contextmanager
     def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         try:
-            with self._client.stream(method, self._sessions_url + path, **options) as response:
+            with self._local.client.stream(method, self._sessions_url + path, **options) as response:
                 if response.is_success:
                     yield response
                     return
@@ -51,7 +61,7 @@ class HttpTransport(Transport):
 
     def _open_session(self) -> Mapping[str, Any]:
         body = {"protocol_version": wire.PROTOCOL_VERSION}
-        with self._request("POST", "", json=body, timeout=CONNECT_SECONDS) as response:
+        with self._own_client(), self._request("POST", "", json=body, timeout=CONNECT_SECONDS) as response:
             response.read()
         with contextlib.suppress(ValueError):
             if isinstance(session := response.json(), dict) and "protocol_version" in session:
@@ -59,11 +69,15 @@ class HttpTransport(Transport):
         raise self._unreachable("something else answered")
 
     def _close_session(self, timeout: float) -> None:
-        with self._request("DELETE", f"/{self.session_id}", timeout=timeout) as response:
+        with self._own_client(), self._request("DELETE", f"/{self.session_id}", timeout=timeout) as response:
             response.read()
 
     def _disconnect(self) -> None:
-        self._client.close()
+        """Each lane closes its own connection as it ends."""
+
+    def _serve(self) -> None:
+        with self._own_client():
+            super()._serve()
 
     def _exchange(self) -> None:
         frames = self.queue.next_frames(_FRAMES_IN_REQUEST, lambda: True)

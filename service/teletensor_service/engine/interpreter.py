@@ -83,8 +83,9 @@ class Interpreter:
         name, outputs, references, attrs, site = instruction
         handles = self.table.handles
         for output in outputs:
-            if type(output) is not int or output in handles:
-                raise ArgumentError(f"the id {shown(output)} is already in use")
+            # Negative ids are the server's own, which it uses in strict jobs.
+            if type(output) is not int or output in handles or (output <= 0 and self.job_checks is None):
+                raise ArgumentError(f"{shown(output)} is not a positive id, or is already in use")
         op = OPS.get(name)
         if op is None:
             self._transfer(name, outputs, references, attrs, site)
@@ -267,7 +268,7 @@ class Interpreter:
         op = OPS.get(name)
         origin = Origin(name if op or name in (wire.UPLOAD, wire.SNAPSHOT) else None, site)
         failure = error.failure if isinstance(error, InheritedError) else Failure(error, origin)
-        fresh = set(outputs) - table.handles.keys()
+        fresh = {output for output in outputs if output > 0 and output not in table.handles}
         for output in fresh:
             table.handles[output] = Handle(Storage(), dense((), dtypes.BOOL, self._backend.device))
             table.fail_result(table.handles[output].storage, failure)

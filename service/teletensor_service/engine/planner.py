@@ -3,22 +3,19 @@
 Invariants:
 - A session has at most one open run, and a pending storage (one with a `node`) belongs to it.
 - Every write either ends the run or closes it first, so a run's inputs do not change while it is open.
-- Closing allocates everything before it computes anything: a run that fails has changed no tensor.
 - Only results that still have a handle are stored.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 
-import numpy as np
-
-from teletensor_proto.layout import Spec, dense
+from teletensor_proto.layout import Spec
 from teletensor_proto.ops import Call, Effect
 
 from ..backends.graph import Graph, Reduction
 from ..backends.interface import Array, Backend, Plan
-from .marks import Failure, Origin
+from .launch import Launch
+from .marks import Origin
 from .run import Assigned, Reduced, Result, Run, single_op_graph
 from .storage import Handle, HandleTable, Operand, Storage
 
@@ -125,20 +122,8 @@ class Planner:
             self._release(run)
 
     def _finish(self, run: Run) -> None:
-        results = run.live_results()
-        if run.reduced and not run.reduced.result.storage.views:
-            run.reduced = None
         try:
-            if results or run.ended:
-                self._execute(run, results)
-        except Exception as error:
-            for result in (*results, *([run.reduced.result] if run.reduced else [])):
-                self._table.fail_result(result.storage, Failure(error, result.origin))
-                if result.storage.buffer is not None:
-                    self._table.release_buffer(result.storage.buffer)
-                    result.storage.buffer = None
-            if run.assigned:
-                self._table.fail_write(run.assigned.target, Failure(error, run.assigned.origin))
+            Launch(self._table, run).execute(self._plans.fused)
         finally:
             self._release(run)
 
@@ -148,45 +133,3 @@ class Planner:
         for held in (*run.leaves.values(), run.assigned.target if run.assigned else None):
             if isinstance(held, Handle):
                 self._table.release(held)
-
-    def _execute(self, run: Run, results: list[Result]) -> None:
-        stored = [result.storage.node for result in results if result.storage.node is not None]
-        graph, leaves = run.graph(stored + ([run.assigned.source] if run.assigned else []))
-        inputs = [leaf.array() if isinstance(leaf, Handle) else leaf for leaf in leaves]
-        outputs = [self._place(result, leaves, inputs) for result in results]
-        with contextlib.ExitStack() as stack:
-            if run.assigned:
-                target = run.assigned.target
-                in_place = target.buffer.owners == 1
-                outputs.append(stack.enter_context(self._table.writing(target, replaces=True)))
-                for at, leaf in enumerate(leaves if in_place else ()):
-                    if isinstance(leaf, Handle) and leaf.storage is target.storage:
-                        inputs[at] = outputs[-1] if leaf.spec.same_elements(target.spec) else inputs[at]
-            if run.reduced:
-                outputs.append(self._place_reduced(run, run.reduced))
-            if 0 not in run.shape:
-                self._table.account.kernels += 1
-                scratch = stack.enter_context(self._table.scratch())
-                axes = run.reduced.axes if run.reduced else ()
-                self._plans.fused(graph).run(run.shape, inputs, outputs, axes, scratch)
-
-    def _place(self, result: Result, leaves: list[Operand], inputs: list[Array]) -> Array:
-        """Give a result a buffer: that of the leftmost input that only the run still holds, or a new one."""
-        for at, leaf in enumerate(leaves):
-            if isinstance(leaf, Handle) and leaf.can_become(result.spec):
-                result.storage.buffer = leaf.buffer
-                leaf.buffer.owners += 1
-                inputs[at] = leaf.buffer.view(result.spec)
-                return inputs[at]
-        result.storage.buffer = self._table.allocate(result.spec)
-        return result.storage.buffer.view(result.spec)
-
-    def _place_reduced(self, run: Run, reduced: Reduced) -> Array:
-        storage, spec, _ = reduced.result
-        storage.buffer = self._table.allocate(spec)
-        shape = tuple(1 if axis in reduced.axes else length for axis, length in enumerate(run.shape))
-        out = storage.buffer.view(dense(shape, spec.dtype, spec.device))
-        if 0 in run.shape and spec.size:
-            nothing = np.nan if reduced.reduction.kernel == "mean" else 0
-            self._table.pool.backend.copy(out, np.array(nothing, spec.dtype))
-        return out

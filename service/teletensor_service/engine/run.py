@@ -72,8 +72,8 @@ class Run:
         result.storage.node = self._append(Node(call.kernel, args, result.spec.dtype))
         self.results[result.storage] = result
 
-    def graph(self, outputs: list[int]) -> tuple[Graph, list[Operand]]:
-        """The part that `outputs` and the reduction need, and the values of its leaves."""
+    def graph(self, outputs: list[int]) -> tuple[Graph, list[int]]:
+        """The part that `outputs` and the reduction need, and which leaves are in it."""
         reduction = self.reduced.reduction if self.reduced else None
         needed = {*outputs, *([reduction.source] if reduction else [])}
         for at in range(len(self.nodes) - 1, -1, -1):
@@ -87,7 +87,7 @@ class Run:
         if reduction:
             reduction = reduction._replace(source=renumbered[reduction.source])
         graph = Graph(nodes, tuple([renumbered[at] for at in outputs]), reduction)
-        return graph, [leaf for at, leaf in self.leaves.items() if at in needed]
+        return graph, [at for at in self.leaves if at in needed]
 
     def _append(self, node: Node) -> int:
         self.nodes.append(node)

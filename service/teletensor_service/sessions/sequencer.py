@@ -9,10 +9,12 @@ It does no I/O and serves every transport. Invariants:
 from collections.abc import Callable
 from typing import TypeAlias
 
-from teletensor_proto.errors import MalformedError, TooLargeError, error_to_wire
+from teletensor_proto.errors import MalformedError, TooLargeError, UnavailableError, error_to_wire
 from teletensor_proto.wire import WINDOW, Batch, Reply
 
 Deliver: TypeAlias = Callable[[Reply], object]
+
+_MOST_COPIES = 16
 
 
 class Sequencer:
@@ -40,7 +42,12 @@ class Sequencer:
         elif batch.seq in self._replies:
             deliver(self._replies[batch.seq])
         else:
-            self._waiting.setdefault(batch.seq, []).append(deliver)
+            waiting = self._waiting.setdefault(batch.seq, [])
+            waiting.append(deliver)
+            if len(waiting) > _MOST_COPIES:
+                # The oldest copy came on a connection that the client has long given up.
+                superseded = UnavailableError(f"batch {batch.seq} was sent again, and is answered there")
+                waiting.pop(0)(Reply(batch.seq, error_to_wire(superseded)))
             if batch.seq >= self._next:
                 self._early.setdefault(batch.seq, batch)
         ready = []

@@ -25,7 +25,8 @@ class Blocks:
     `whole` trailing axes are never cut.
     """
 
-    def __init__(self, shape: Shape, whole: int = 0, elements: int = BLOCK_ELEMENTS) -> None:
+    def __init__(self, shape: Shape, whole: int = 0) -> None:
+        elements = BLOCK_ELEMENTS
         self._length = self._step = 1
         self.grid: Shape = ()
         self.largest = math.prod(shape)

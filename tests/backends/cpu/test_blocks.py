@@ -1,0 +1,51 @@
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from teletensor_proto.layout import dense
+from teletensor_service.backends.cpu import CpuBackend, blocks, machine
+
+
+@given(st.lists(st.integers(1, 7), max_size=4).map(tuple), st.integers(1, 40))
+def test_blocks_cover_a_shape_once_in_order_and_are_small(shape, elements):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks, "BLOCK_ELEMENTS", elements)
+        numbers = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        pieces = [numbers[block].ravel() for block in blocks.Blocks(shape)]
+    assert np.concatenate(pieces).tolist() == numbers.ravel().tolist()
+    assert all(0 < len(piece) <= elements for piece in pieces)
+
+
+def test_workers_run_tasks_at_the_same_time_and_report_an_error():
+    meeting = threading.Barrier(3, timeout=30)
+    workers = blocks.Workers(3)
+    workers.each(3, lambda number: meeting.wait())
+    with pytest.raises(ZeroDivisionError):
+        workers.each(9, lambda number: 1 / (number - 5))
+
+
+@pytest.mark.parametrize("nbytes", [64, 1000, 5 << 20])
+def test_memory_is_aligned(nbytes):
+    backend = CpuBackend(1)
+    spec = dense((nbytes,), np.dtype("uint8"), "cpu")
+    assert {backend.view(backend.allocate(nbytes), spec).ctypes.data % 64 for _ in range(20)} == {0}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"team/cpu.max": "50000 100000", "team/job/cpu.max": "max 100000", "team/job/memory.max": "1048576"},
+        {"cpu.max": "100000 100000", "memory.max": "1048576", "team/memory.max": "max"},
+        {"cpu/cpu.cfs_quota_us": "90000", "cpu/cpu.cfs_period_us": "100000", "memory/memory.limit_in_bytes": "1048576"},
+    ],
+)
+def test_cores_and_memory_follow_the_tightest_cgroup(files, tmp_path, monkeypatch):
+    for name, text in {**files, "own": "0::/team/job"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    assert (machine.usable_cores(), machine.usable_memory()) == (1, 1 << 20)

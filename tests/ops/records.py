@@ -1,0 +1,250 @@
+"""One record for each op of the table: how to call it, on what, and an oracle that we did not write."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import scipy.special
+
+import teletensor as tt
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import ANY, BITS, FLOATING, NUMERIC, ORDERED, REAL, REAL_FLOATING, Category
+
+
+@dataclass(frozen=True)
+class Case:
+    """Shapes stand for sample tensors of the dtype under test; arrays are uploaded as they are."""
+
+    operands: tuple
+    kwargs: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Record:
+    function: Callable
+    oracle: Callable
+    accepts: Category
+    cases: list
+    # Whether the CPU gives NumPy's very bits on real dtypes.
+    exact: bool = True
+    # NumPy's vectorized approximations differ in the last bit from those that it uses on some strides.
+    approximate: bool = False
+    # Whether the samples hold NaN, infinities and extreme integers.
+    special: bool = True
+
+
+def case(*operands, **kwargs):
+    return Case(operands, kwargs)
+
+
+UNARY = [case((7, 11)), case(()), case((0, 3))]
+BINARY = [case((9, 31), (9, 31)), case((4, 1, 3), (5, 1)), case((), (3,)), case((0, 1), (3,))]
+AXES = [
+    case((4, 5, 6)),
+    case(()),
+    *(case((4, 5, 6), axis=axis) for axis in (0, 1, -1, (0, 2), (2, 1), ())),
+    case((4, 5, 6), axis=(0, 1), keepdims=True),
+    case((0, 3), axis=1),
+]
+EMPTY_AXES = [case((0, 3), axis=0), case((2, 0))]
+
+
+def in_float64(oracle):
+    """Computed in double precision and rounded once."""
+
+    def rounded(*arrays, **kwargs):
+        if dtypes.kind_of(arrays[0].dtype) < dtypes.Kind.FLOAT:
+            return oracle(*arrays, **kwargs)
+        wide = [array.astype(dtypes.promote(array.dtype, dtypes.FLOAT64)) for array in arrays]
+        return np.asarray(oracle(*wide, **kwargs)).astype(arrays[0].dtype)
+
+    return rounded
+
+
+def like_numpy(name):
+    """NumPy has no bfloat16 of its own, for which the right answer is float32's, rounded."""
+
+    def oracle(*arrays):
+        if arrays[0].dtype != tt.bfloat16:
+            return getattr(np, name)(*arrays)
+        result = getattr(np, name)(*(array.astype(np.float32) for array in arrays))
+        return result.astype(tt.bfloat16) if result.dtype == np.float32 else result
+
+    return oracle
+
+
+def elementwise(names, accepts, cases, **options):
+    return {name: Record(getattr(tt, name), like_numpy(name), accepts, cases, **options) for name in names.split()}
+
+
+def power(base, exponent):
+    if base.dtype.kind != "i":
+        return like_numpy("pow")(base, exponent)
+    of_unit = np.where(exponent % 2 == 0, 1, base)
+    truncated = np.where((base == 1) | (base == -1), of_unit, 0)
+    return np.where(exponent < 0, truncated, base ** np.maximum(exponent, 0)).astype(base.dtype)
+
+
+def position(find):
+    def oracle(x, axis=None, keepdims=False):
+        axes = sorted(np.lib.array_utils.normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim))
+        kept = [at for at in range(x.ndim) if at not in axes]
+        rows = x.astype(dtypes.widened(x.dtype)).transpose(kept + axes)
+        found = find(rows.reshape(*rows.shape[: len(kept)], math.prod(rows.shape[len(kept) :])), axis=-1)
+        return np.expand_dims(found, tuple(axes)) if keepdims else found
+
+    return oracle
+
+
+def mean(x, axis=None, keepdims=False):
+    count = x.size if axis is None else math.prod(x.shape[at] for at in np.atleast_1d(axis).astype(int))
+    result = np.sum(x, axis=axis, keepdims=keepdims) / np.float64(count)
+    return result.astype(np.float32) if x.dtype.kind in "biu" else result
+
+
+def layer_norm(x, weight=1, bias=0, *, normalized_shape, eps=1e-5):
+    axes = tuple(range(-len(normalized_shape), 0))
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps) * weight + bias
+
+
+def gelu(x, approximate="none"):
+    if approximate == "tanh":
+        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return x * (1 + scipy.special.erf(x / math.sqrt(2))) / 2
+
+
+def assigned(x, value, *indices, key=()):
+    """Works on tensors and on arrays. A tensor is written through the view that it is."""
+    x = x.copy() if isinstance(x, np.ndarray) else x
+    x[(*key, *indices)] = value
+    return x
+
+
+def both(function, accepts, cases):
+    return Record(function, function, accepts, cases)
+
+
+def created(name, *arguments, oracle=None):
+    return Record(
+        lambda like: getattr(tt, name)(like.shape, *arguments, dtype=like.dtype),
+        lambda like: getattr(np, oracle or name)(like.shape, *arguments, dtype=like.dtype),
+        ANY,
+        UNARY,
+    )
+
+
+ROWS = np.array([[3, 0], [-1, 3]])
+EVERYTHING = slice(None)
+
+RECORDS = {
+    **elementwise("add subtract multiply", NUMERIC, BINARY),
+    **elementwise("divide", FLOATING, BINARY),
+    **elementwise("floor_divide remainder", REAL, BINARY),
+    **elementwise("atan2", REAL_FLOATING, BINARY, approximate=True),
+    **elementwise("less less_equal greater greater_equal", ORDERED, BINARY),
+    **elementwise("equal not_equal logical_and logical_or logical_xor", ANY, BINARY),
+    **elementwise("bitwise_and bitwise_or bitwise_xor", BITS, BINARY),
+    **elementwise("bitwise_invert", BITS, UNARY),
+    **elementwise("negative positive abs sign square round", NUMERIC, UNARY),
+    **elementwise("floor ceil trunc", REAL, UNARY),
+    **elementwise("isnan isinf isfinite logical_not", ANY, UNARY),
+    **elementwise("reciprocal sqrt", FLOATING, UNARY),
+    **elementwise("exp expm1 log log1p log2 log10", FLOATING, UNARY, approximate=True),
+    **elementwise("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", FLOATING, UNARY, approximate=True),
+    # Which of 0.0 and -0.0 is the greater differs between NumPy's own loops.
+    "maximum": Record(tt.maximum, like_numpy("maximum"), ORDERED, BINARY, exact=False),
+    "minimum": Record(tt.minimum, like_numpy("minimum"), ORDERED, BINARY, exact=False),
+    "pow": Record(tt.pow, power, NUMERIC, BINARY, exact=False, special=False),
+    "erf": Record(tt.erf, in_float64(scipy.special.erf), REAL_FLOATING, UNARY, exact=False),
+    "gelu": Record(tt.gelu, in_float64(gelu), REAL_FLOATING, [*UNARY, case((99,), approximate="tanh")], exact=False),
+    "where": Record(tt.where, np.where, ANY, [case((5, 4), (4,), (5, 1)), case(np.array([True, False]), (), (2,))]),
+    "astype": Record(lambda x: tt.astype(x, tt.complex128), lambda x: x.astype(np.complex128), ANY, UNARY),
+    "zeros": created("zeros"),
+    "ones": created("ones"),
+    "empty": created("empty", oracle="zeros"),
+    "full": created("full", 3),
+    "arange": Record(
+        lambda like, bounds: tt.arange(*bounds, dtype=like.dtype),
+        lambda like, bounds: np.arange(*bounds).astype(like.dtype),
+        NUMERIC,
+        [case((), bounds=bounds) for bounds in ((5,), (2, 100, 7), (9, 0, -2), (3, 3), (5, 1))],
+    ),
+    "reshape": Record(
+        tt.reshape,
+        np.reshape,
+        ANY,
+        [case((4, 6), shape=(2, -1, 3)), case((4, 6), shape=24), case((), shape=(1, 1)), case((0, 2), shape=(3, 0))],
+    ),
+    "permute_dims": Record(
+        tt.permute_dims, np.permute_dims, ANY, [case((2, 3, 4), axes=(-1, 0, 1)), case((), axes=())]
+    ),
+    "broadcast_to": Record(
+        tt.broadcast_to, np.broadcast_to, ANY, [case((3, 1), shape=(2, 3, 4)), case((), shape=(0,))]
+    ),
+    "clone": Record(lambda x: x.clone(), np.copy, ANY, UNARY),
+    "concat": Record(
+        lambda *parts, axis: tt.concat(parts, axis=axis),
+        lambda *parts, axis: np.concatenate(parts, axis=axis),
+        ANY,
+        [case((2, 3), (0, 3), (4, 3), axis=0), case((2, 3), (2, 1), axis=-1), case((2, 3), (), (4,), axis=None)],
+    ),
+    "stack": Record(
+        lambda *parts, axis: tt.stack(parts, axis=axis),
+        lambda *parts, axis: np.stack(parts, axis=axis),
+        ANY,
+        [case((2, 3), (2, 3), axis=1), case((), (), (), axis=-1), case((0,), (0,), axis=0)],
+    ),
+    "slice": both(lambda x, key: x[key], ANY, [case((5, 6), key=(slice(None, None, -2), None, 3)), case((), key=...)]),
+    "index": both(
+        lambda x, *indices, key=(): x[(*key, *indices)],
+        ANY,
+        [case((4, 5, 2), ROWS, ROWS[0]), case((3, 4), ROWS, key=(EVERYTHING,)), case((4,), ROWS[:0])],
+    ),
+    "take": Record(tt.take, np.take, ANY, [case((3, 4, 2), ROWS, axis=1), case((4,), np.array(2, np.uint8))]),
+    "embedding": Record(tt.embedding, lambda ids, table: table[ids], ANY, [case(np.abs(ROWS).astype("i4"), (4, 5))]),
+    "assign": both(
+        assigned, ANY, [case((4, 5), (5,), key=(slice(1, 3),)), case((), (), key=(...,)), case((3, 2), (), key=(1,))]
+    ),
+    "index_assign": both(assigned, ANY, [case((4, 5), (2, 2, 5), ROWS), case((2, 4), (), ROWS, key=(EVERYTHING,))]),
+    "sum": Record(tt.sum, in_float64(np.sum), ANY, AXES + EMPTY_AXES, exact=False, special=False),
+    "mean": Record(tt.mean, in_float64(mean), ANY, AXES + EMPTY_AXES, exact=False, special=False),
+    "max": Record(tt.max, in_float64(np.max), ORDERED, AXES, exact=False),
+    "min": Record(tt.min, in_float64(np.min), ORDERED, AXES, exact=False),
+    "argmax": Record(tt.argmax, position(np.argmax), ORDERED, AXES),
+    "argmin": Record(tt.argmin, position(np.argmin), ORDERED, AXES),
+    "matmul": Record(
+        tt.matmul,
+        in_float64(np.matmul),
+        NUMERIC,
+        [
+            case(left, right)
+            for left, right in [
+                *(((3, 4), (4, 5)), ((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 3, 4), (4, 1))),
+                *(((2, 1, 3, 4), (5, 4, 2)), ((3, 0), (0, 2)), ((0, 4), (4, 2)), ((0,), (0,))),
+            ]
+        ],
+        exact=False,
+        special=False,
+    ),
+    "softmax": Record(
+        tt.softmax,
+        in_float64(scipy.special.softmax),
+        REAL_FLOATING,
+        [case((3, 4, 50), axis=axis) for axis in (0, 1, -1)] + [case((0, 3), axis=1)],
+        exact=False,
+        special=False,
+    ),
+    "layer_norm": Record(
+        lambda x, *affine, normalized_shape, **kwargs: tt.layer_norm(x, normalized_shape, *affine, **kwargs),
+        in_float64(layer_norm),
+        REAL_FLOATING,
+        [
+            case((3, 4, 50), (50,), (50,), normalized_shape=(50,)),
+            case((3, 4, 5), (4, 5), normalized_shape=(4, 5), eps=0.1),
+            case((9,), normalized_shape=(9,)),
+        ],
+        exact=False,
+        special=False,
+    ),
+}

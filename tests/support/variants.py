@@ -1,0 +1,34 @@
+"""The real server on other backends, so that small tensors reach the code that large ones or a GPU would."""
+
+import sys
+from pathlib import Path
+
+from teletensor_service import cli
+from teletensor_service.backends.cpu import CpuBackend, blocks
+
+
+def variant(name):
+    """The command that starts one, for `Server`."""
+    root = str(Path(__file__).parents[2])
+    start = f"import sys; sys.path.insert(0, {root!r}); from tests.support.variants import serve; serve({name!r})"
+    return (sys.executable, "-c", start, "serve")
+
+
+def _tiny_blocks():
+    """Every tensor is fused, cut into blocks of 7 elements and spread over three threads."""
+    blocks.BLOCK_ELEMENTS = 7
+    backend = CpuBackend(threads=3)
+    backend.fuse_from = 1
+    return backend
+
+
+def _host_cuda():
+    """The CUDA backend, with its generated kernels compiled for and run on the CPU."""
+    from tests.support.host_cuda import host_cuda_backend
+
+    return host_cuda_backend()
+
+
+def serve(name):
+    cli.open_backend = lambda device, threads: {"tiny-blocks": _tiny_blocks, "host-cuda": _host_cuda}[name]()
+    cli.app()
