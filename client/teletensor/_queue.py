@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from teletensor_proto import wire
 from teletensor_proto.errors import (
     SessionEndedError,
     TeletensorError,
@@ -38,12 +37,13 @@ log = logging.getLogger("teletensor")
 _BATCH_COST = 256
 _MOST_COST_IN_FLIGHT = 32 * _BATCH_COST
 _BATCH_SECONDS = 1 / 16
-COST_PER_BYTE = _BATCH_COST / wire.CHUNK_BYTES
+COST_PER_BYTE = _BATCH_COST / (1 << 20)
 
 _MOST_ENTRIES_IN_BATCH = 4096
 # Entries go out once none was added for _IDLE_SECONDS, or at the latest after _IDLE_CHECKS such pauses.
 _IDLE_SECONDS = 0.002
 _IDLE_CHECKS = 5
+_AWAKE_SECONDS = 0.02
 # Finalizers wake nobody, so their frees are looked for this often.
 _POLL_SECONDS = 0.1
 # How long a wait lasts while the server cannot be reached.
@@ -91,19 +91,19 @@ class OpQueue:
         self._wakeups.put(True)
         return request
 
-    def wait(self, request: Request) -> Any:
+    def wait(self, request: Request) -> Reply:
         started = time.monotonic()
         try:
-            while not request.wait(_POLL_SECONDS):
+            while (reply := request.wait(_POLL_SECONDS)) is None:
                 self.require_open()
                 if (outage := self.outage) and time.monotonic() - max(outage[0], started) > PATIENCE_SECONDS:
                     raise UnavailableError(outage[1])
         except BaseException:
             request.abandoned = True
             raise
-        if request.error is not None:
-            raise locate(error_from_wire(request.error))
-        return request.result
+        if reply.error is not None:
+            raise locate(error_from_wire(reply.error))
+        return reply
 
     def require_open(self) -> None:
         if self.end_error is not None:
@@ -113,7 +113,7 @@ class OpQueue:
         """End the batch, and wait if the program is too far ahead. One more batch is always allowed."""
         self._in_flight.append((self.submit(Request()), _BATCH_COST - self._credit))
         self._credit = _BATCH_COST
-        running = [batch for batch in self._in_flight.copy() if not batch[0].done]
+        running = [batch for batch in self._in_flight.copy() if batch[0].reply is None]
         cost = sum(cost for _, cost in running)
         for request, request_cost in running[:-1]:
             if cost > _MOST_COST_IN_FLIGHT:
@@ -134,12 +134,13 @@ class OpQueue:
                 if frames:
                     self._last_sent = time.monotonic()
                     return frames
+                # A busy program is polled, which is cheaper for it than waking this thread with each first op.
                 # Set before the entries are looked at, so that an op queued in between is not missed.
-                self._asleep = True
+                self._asleep = time.monotonic() - self._last_sent > _AWAKE_SECONDS
                 seen = len(self.entries)
-                self._asleep = not seen
+                self._asleep &= not seen
                 try:
-                    flush = self._wakeups.get(timeout=_IDLE_SECONDS if seen and not flush else _POLL_SECONDS)
+                    flush = self._wakeups.get(timeout=_POLL_SECONDS if self._asleep else _IDLE_SECONDS)
                 except queue.Empty:
                     checks += bool(seen)
                     flush = len(self.entries) == seen or checks >= _IDLE_CHECKS
@@ -149,7 +150,7 @@ class OpQueue:
 
     def _cut_batches(self, flush: bool) -> None:
         outbox, entries = self._outbox, self.entries
-        while self._in_flight and self._in_flight[0][0].done:
+        while self._in_flight and self._in_flight[0][0].reply:
             self._in_flight.popleft()
         batch: list[Instruction] = []
         for _ in range(len(entries) if flush else 0):

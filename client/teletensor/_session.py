@@ -87,7 +87,7 @@ class Session:
     def stats(self) -> SessionStats:
         """This session's counters, once its queued work has run."""
         queue = self._queue()
-        counters = queue.wait(queue.submit(Request((wire.STATS,))))
+        counters = queue.wait(queue.submit(Request((wire.STATS,)))).result
         names = ("handles", "bytes_in_use", "peak_bytes", "allocations", "kernels")
         return SessionStats(ops=queue.ops_sent, round_trips=queue.round_trips, **{n: counters[n] for n in names})
 

@@ -25,20 +25,20 @@ if TYPE_CHECKING:
 Key = TypeVar("Key")
 
 _INLINE_BYTES = 1 << 19
-_CHUNKS_IN_FLIGHT = 24
+_CHUNKS_IN_FLIGHT = 12
 _TENSORS_IN_BATCH = 4096
 
 
-def _run_all(queue: OpQueue, requests: Iterable[Request]) -> None:
+def _replies(queue: OpQueue, requests: Iterable[Request]) -> Iterator[wire.Reply]:
     """One round trip, as far as the caller can tell: later requests go out while earlier ones are answered."""
     queue.round_trips += 1
     in_flight: collections.deque[Request] = collections.deque()
     for request in requests:
         in_flight.append(queue.submit(request))
         if len(in_flight) == _CHUNKS_IN_FLIGHT:
-            queue.wait(in_flight.popleft())
+            yield queue.wait(in_flight.popleft())
     while in_flight:
-        queue.wait(in_flight.popleft())
+        yield queue.wait(in_flight.popleft())
 
 
 def upload(queue: OpQueue, array: HostArray, dtype: DType) -> "Tensor":
@@ -51,45 +51,61 @@ def upload(queue: OpQueue, array: HostArray, dtype: DType) -> "Tensor":
     cost = 1 + sum(map(len, inline)) * COST_PER_BYTE
     queue.push(((wire.UPLOAD, (tensor._id,), inline, attrs, caller_site(1)),), cost)
     if not inline:
+        hostdata.keep_chunks_mapped()
         chunks = hostdata.chunks_of(array, dtype, wire.CHUNK_BYTES)
         try:
-            _run_all(queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks))
+            for _ in _replies(queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks)):
+                pass
         except BaseException:
             tensor.free()  # now, since a traceback may keep it for a long time
             raise
     return tensor
 
 
-def _read_request(pieces: list[tuple[int, int, int]], targets: list[memoryview]) -> Request:
-    def sink(data: wire.Bytes) -> None:
-        for target in targets:
-            target[:], data = data[: len(target)], data[len(target) :]
-
-    return Request((wire.READ, pieces), sink=sink)
-
-
-def _read_requests(tensors: Sequence["Tensor"], arrays: Sequence[HostArray]) -> Iterator[Request]:
-    """Requests of up to a chunk each, whose replies land straight in the arrays."""
+def _read_requests(tensors: Sequence["Tensor"]) -> Iterator[Request]:
+    """Requests of up to a chunk each, whose replies are the tensors' bytes end to end."""
     pieces: list[tuple[int, int, int]] = []
-    targets: list[memoryview] = []
     room = wire.CHUNK_BYTES
-    for tensor, array in zip(tensors, arrays, strict=True):
-        memory, size, step = hostdata.bytes_of(array), array.itemsize, wire.CHUNK_BYTES // array.itemsize
+    for tensor in tensors:
+        size, itemsize = tensor.size, tensor.dtype.itemsize
+        step = wire.CHUNK_BYTES // itemsize
         # An empty tensor is asked for too, since it may carry an error.
-        for start in range(0, array.size or 1, step):
-            stop = min(start + step, array.size)
-            if (stop - start) * size > room or len(pieces) == _TENSORS_IN_BATCH:
-                yield _read_request(pieces, targets)
-                pieces, targets, room = [], [], wire.CHUNK_BYTES
+        for start in range(0, size or 1, step):
+            stop = min(start + step, size)
+            if (stop - start) * itemsize > room or len(pieces) == _TENSORS_IN_BATCH:
+                yield Request((wire.READ, pieces))
+                pieces, room = [], wire.CHUNK_BYTES
             pieces.append((tensor._id, start, stop))
-            targets.append(memory[start * size : stop * size])
-            room -= (stop - start) * size
-    yield _read_request(pieces, targets)
+            room -= (stop - start) * itemsize
+    yield Request((wire.READ, pieces))
+
+
+def _read_into(queue: OpQueue, tensors: Sequence["Tensor"], arrays: Sequence[HostArray]) -> None:
+    # The waiting thread copies, and with NumPy, which lets go of the GIL, so the next chunk arrives meanwhile.
+    targets = collections.deque(array.reshape(-1).view(np.uint8) for array in arrays)
+    for reply in _replies(queue, _read_requests(tensors)):
+        data = np.frombuffer(reply.data, np.uint8)
+        while data.size:
+            target = targets.popleft()
+            count = min(target.size, data.size)
+            target[:count], data = data[:count], data[count:]
+            if count < target.size:
+                targets.appendleft(target[count:])
+
+
+def _read_small(tensor: "Tensor") -> HostArray:
+    """The commonest read, whose time is all latency."""
+    queue, spec = tensor._queue, tensor._spec
+    request = queue.submit(Request((wire.READ, ((tensor._id, 0, spec.size),))))
+    queue.round_trips += 1
+    return np.ndarray(spec.shape, spec.dtype, queue.wait(request).data).copy()
 
 
 def download(tensors: Sequence["Tensor"]) -> list[HostArray]:
     if not tensors:
         return []
+    if len(tensors) == 1 and tensors[0]._spec.nbytes <= _INLINE_BYTES:
+        return [_read_small(tensors[0])]
     queue = _dispatch.queue_of(tuple(tensors))
     nbytes = sum(tensor._spec.nbytes for tensor in tensors)
     try:
@@ -97,15 +113,16 @@ def download(tensors: Sequence["Tensor"]) -> list[HostArray]:
     except MemoryError:
         raise OutOfMemoryError(f"this process has no room for the {format_bytes(nbytes)} to be read") from None
     if nbytes <= wire.CHUNK_BYTES and len(tensors) <= _TENSORS_IN_BATCH:
-        _run_all(queue, _read_requests(tensors, arrays))
+        _read_into(queue, tensors, arrays)
         return arrays
+    hostdata.keep_chunks_mapped()
     # Copy-on-write snapshots keep another thread's write out of the middle of a read that takes many batches.
     snapshots = [_tensor.new_tensor(queue, tensor._spec) for tensor in tensors]
     new_ids, ids = [snapshot._id for snapshot in snapshots], [tensor._id for tensor in tensors]
     groups = (slice(start, start + _TENSORS_IN_BATCH) for start in range(0, len(ids), _TENSORS_IN_BATCH))
     try:
         queue.push(tuple((wire.SNAPSHOT, new_ids[group], ids[group], None, None) for group in groups), 1)
-        _run_all(queue, _read_requests(snapshots, arrays))
+        _read_into(queue, snapshots, arrays)
     finally:
         for snapshot in snapshots:
             snapshot.free()

@@ -1,4 +1,4 @@
-"""What both ends of a gRPC connection share: channel options, and the `Frame` message without copies."""
+"""What both ends of a gRPC connection share: names, and the `Frame` message without copies."""
 
 from .errors import MalformedError
 from .wire import MAX_FRAME_BYTES, Frame
@@ -7,9 +7,8 @@ SERVICE = "teletensor.v1.TensorService"
 # Trailing metadata that carries an error's stable code.
 CODE_TRAILER = "teletensor-code"
 
-TRANSFER_OPTIONS: list[tuple[str, int | str]] = [
-    ("grpc.http2.max_frame_size", MAX_FRAME_BYTES),
-]
+# One HTTP/2 frame for a whole chunk, not one for every 16 KiB.
+LARGE_FRAMES = ("grpc.http2.max_frame_size", MAX_FRAME_BYTES)
 
 _CONTENT_TAG = 0x0A  # field 1, length-delimited
 

@@ -44,6 +44,14 @@ def cast(source: HostArray, dtype: DType) -> HostArray:
     return out
 
 
+def keep_chunks_mapped() -> None:
+    """Have glibc's malloc keep freed chunks instead of returning each to the system and faulting it in again.
+
+    Its thresholds rise to the largest block, up to 32 MiB, that has been freed. This one is never touched.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def bytes_of(array: HostArray) -> memoryview:
     """The memory of a C-contiguous array. NumPy's own buffer export refuses bfloat16."""
     return array.reshape(-1).view(np.uint8).data

@@ -15,7 +15,7 @@ from .errors import MalformedError, TooLargeError, VersionError, shown
 
 PROTOCOL_VERSION = 1
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 2 << 20
 MAX_FRAME_BYTES = 4 << 20
 # Batches that a client may have sent beyond the last reply that it has acknowledged.
 WINDOW = 64

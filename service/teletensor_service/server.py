@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import uvicorn
 
+from teletensor_proto.hostdata import keep_chunks_mapped
+
 from .api.grpc_service import GrpcServer
 from .api.http import create_app
 from .engine import Engine
@@ -65,6 +67,7 @@ def _tune_interpreter() -> None:
     gc.set_threshold(50_000)
     # The event loop should not wait the default 5 ms for the GIL behind a busy engine.
     sys.setswitchinterval(0.001)
+    keep_chunks_mapped()
 
 
 async def serve(engine: Engine, settings: Settings, announce: Callable[[str, str], None]) -> None:

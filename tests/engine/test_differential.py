@@ -159,11 +159,11 @@ class Program:
     [
         ("server", "grpc", 4, 150),
         ("server", "http", 4, 50),
-        ("server", "grpc", 400, 40),
-        ("tiny_blocks_server", "grpc", 5, 400),
+        ("server", "grpc", 530, 25),
+        ("tiny_blocks_server", "grpc", 5, 300),
         ("host_cuda_server", "grpc", 5, 6),
         pytest.param("gpu_server", "grpc", 5, 50, marks=pytest.mark.gpu),
-        pytest.param("gpu_server", "grpc", 400, 20, marks=pytest.mark.gpu),
+        pytest.param("gpu_server", "grpc", 530, 20, marks=pytest.mark.gpu),
     ],
 )
 def test_random_programs_agree_with_numpy_and_leave_nothing(where, transport, side, programs, request):

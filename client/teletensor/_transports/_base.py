@@ -83,7 +83,9 @@ class Transport(abc.ABC):
                 self.queue.disconnected(error.message)
                 if self.queue.end_error is None:
                     time.sleep(pause)
-            except TeletensorError as error:
-                self.queue.end(error)
             except Exception as error:
-                self.queue.end(InternalError(f"the connection to {self._address} failed: {error!r}"))
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        unexpected = InternalError(f"the connection to {self._address} failed: {error!r}")
+        self.queue.end(error if isinstance(error, TeletensorError) else unexpected)

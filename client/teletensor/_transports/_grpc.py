@@ -33,7 +33,7 @@ class GrpcTransport(Transport):
             # The queue does the retrying, and a new channel should not inherit an old one's backoff.
             ("grpc.enable_retries", 0),
             ("grpc.use_local_subchannel_pool", 1),
-            *grpc_codec.TRANSFER_OPTIONS,
+            grpc_codec.LARGE_FRAMES,
         ]
         target = f"dns:///{self._address.authority}"
         if self._address.scheme == "grpcs":
@@ -73,17 +73,25 @@ class GrpcTransport(Transport):
         while frames := self.queue.next_frames(1, wanted):
             yield grpc_codec.serialize_frame(frames[0])
 
+    def _receive(self, message: bytes) -> bool:
+        """Stands in for a deserializer, which runs on gRPC's own thread: a reply gets there one hop sooner."""
+        try:
+            self.queue.receive(wire.decode_reply(grpc_codec.frame_content(message)))
+        except Exception as error:
+            self._give_up(error)
+        return True
+
     def _exchange(self) -> None:
         if self.queue.outage:
             broken, self._channel = self._channel, self._new_channel()
             broken.close()
         streaming = True
-        call: Any = self._channel.stream_stream(f"/{grpc_codec.SERVICE}/Exchange")
+        call: Any = self._channel.stream_stream(f"/{grpc_codec.SERVICE}/Exchange", response_deserializer=self._receive)
         metadata = (*self._headers.items(), (wire.SESSION_HEADER, self.session_id))
         replies = call(self._messages(lambda: streaming), metadata=metadata)
         try:
-            for message in replies:
-                self.queue.receive(wire.decode_reply(grpc_codec.frame_content(message)))
+            for _ in replies:
+                pass
             raise self._unreachable("the stream ended")
         except grpc.RpcError as error:
             raise self._explained(error) from None

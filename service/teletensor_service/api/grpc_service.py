@@ -163,7 +163,7 @@ class GrpcServer:
                 # Otherwise a second server on the same port starts too, and takes half of the calls.
                 ("grpc.so_reuseport", 0),
                 ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + (1 << 16)),
-                *grpc_codec.TRANSFER_OPTIONS,
+                grpc_codec.LARGE_FRAMES,
             ]
         )
         handlers = _TensorService(registry).handlers()

@@ -65,8 +65,8 @@ class Backend(Protocol):
     def upload(self, target: Array, data: Bytes) -> None:
         """Fill a contiguous array. `data` may change or go once this returns."""
 
-    def download(self, source: Array, scratch: Scratch) -> bytes:
-        """The elements in C order."""
+    def download(self, source: Array, scratch: Scratch) -> Bytes:
+        """A copy of the elements in C order."""
 
     def copy(self, target: Array, source: Array) -> None:
         """Broadcast and cast `source`, which may be a scalar, into `target`. They do not overlap."""

@@ -1,9 +1,12 @@
 """The thread that owns a device. It takes a short slice of work from each session in turn.
 
-All of an engine's state belongs to this thread; other threads only put messages in its inbox.
+An engine's state belongs to whoever holds its `_turn`. That is this thread, except while it is idle: then a
+sender runs a tiny job itself, which takes less time than waking the thread and being woken by it.
 """
 
 import collections
+import contextvars
+import enum
 import logging
 import queue
 import threading
@@ -29,11 +32,17 @@ _SLICE_SECONDS = 0.005
 # A run waits this long for more ops or frees: longer than a client's pause between batches of one expression.
 _OPEN_RUN_SECONDS = 0.02
 _IDLE_POOL_SECONDS = 2.0
+_QUICK_INSTRUCTIONS = 16
 
 _CLOSED = Outcome(error_to_wire(SessionEndedError("the session has ended")))
 _RECLAIMED = Outcome(
     error_to_wire(SessionEndedError("the session was silent past its lease, and its memory was needed"))
 )
+
+
+class _Signal(enum.Enum):
+    LOOK = enum.auto()
+    STOP = enum.auto()
 
 
 class _Session:
@@ -55,12 +64,17 @@ class Engine:
         self._backend = backend
         self._pool = Pool(backend, self.memory_limit, self._reclaim)
         self._plans = Plans(backend)
-        self._inbox: queue.SimpleQueue[tuple[Message, Callback] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Message, Callback] | _Signal] = queue.SimpleQueue()
         self._sessions: dict[str, _Session] = {}
         self._ready: collections.deque[_Session] = collections.deque()
         self._lapsed: dict[str, Callback] = {}
         self._runs_due: dict[_Session, float] = {}
         self._pool_due = (0, 0.0)
+        self._turn = threading.Lock()
+        # Messages sent to the thread and taken by it. While they differ, no later job may go ahead of them.
+        self._sent = self._taken = 0
+        # NumPy keeps its error settings in a context variable.
+        self._context: contextvars.Context | None = None
         self._thread = threading.Thread(target=self._serve, name=f"teletensor-{self.device}", daemon=True)
         self._thread.start()
 
@@ -69,33 +83,63 @@ class Engine:
         return self._thread.is_alive()
 
     def send(self, message: Message, callback: Callback = _ignore) -> None:
-        """Never blocks. The callback is called on the engine's thread."""
-        self._inbox.put((message, callback))
+        """Never waits, and is for one thread only. The callback is called on that thread or on the engine's."""
+        if not (isinstance(message, Job) and self._start_quickly(message, callback)):
+            self._sent += 1
+            self._inbox.put((message, callback))
+
+    def _start_quickly(self, job: Job, callback: Callback) -> bool:
+        if self._backend.asynchronous or len(job.instructions) > _QUICK_INSTRUCTIONS or not queries.is_quick(job.query):
+            return False
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            session = self._sessions.get(job.session)
+            busy = self._ready or self._runs_due or self._sent != self._taken
+            if busy or session is None or self._context is None:
+                return False
+            self._receive(job, callback)
+            session.interpreter.quick_only = True
+            self._context.run(self._run_slice, self._ready.popleft())
+            session.interpreter.quick_only = False
+            if self._ready or self._runs_due:
+                self._inbox.put(_Signal.LOOK)
+            return True
+        finally:
+            self._turn.release()
 
     def stop(self, timeout: float) -> bool:
         """Drop all queued work. False if a kernel is still running after `timeout`."""
-        self._inbox.put(None)
+        self._inbox.put(_Signal.STOP)
         self._thread.join(timeout)
         return not self.alive
 
     def _serve(self) -> None:
         self._backend.attach()
+        self._context = contextvars.copy_context()
+        pause = 0.0
         while True:
-            pause = self._tidy()
             try:
-                item = self._inbox.get(block=not self._ready, timeout=pause)
+                item = self._inbox.get(block=pause > 0, timeout=pause)
             except queue.Empty:
-                pass
-            else:
-                if item is None:
+                item = _Signal.LOOK
+            with self._turn:
+                if item is _Signal.STOP:
+                    self._context = None
                     return
-                self._receive(*item)
+                if not isinstance(item, _Signal):
+                    self._taken += 1
+                    self._receive(*item)
+                # Messages come first: one may close a session, or bring the frees that an open run waits for.
                 if not self._inbox.empty():
+                    pause = 0
                     continue
-            if self._ready:
-                self._run_slice(self._ready.popleft())
+                if self._ready:
+                    self._run_slice(self._ready.popleft())
+                pause = self._tidy()
+                pause = 0 if self._ready else pause
 
-    def _tidy(self) -> float | None:
+    def _tidy(self) -> float:
         """Close the runs and trim the pool if they have sat for long enough. Gives the time until more is due."""
         now = time.monotonic()
         while self._runs_due:
@@ -104,8 +148,6 @@ class Engine:
                 return max(due - now, 0)
             del self._runs_due[session]
             session.interpreter.planner.close()
-        if not self._pool.idle_bytes:
-            return None
         allocations, due = self._pool_due
         if allocations != self._pool.allocations:
             self._pool_due = (self._pool.allocations, now + _IDLE_POOL_SECONDS)

@@ -27,6 +27,7 @@ from .storage import Handle, HandleTable, Operand, Storage, inherited_checks
 # Nothing can interrupt a kernel, so one that would hold the device for longer than this is refused.
 _LONGEST_OP_SECONDS = 3600
 _SMALL_UPLOAD_BYTES = 1 << 18
+_QUICK_WORK = 1 << 14
 _ELEMENTWISE = Effect.ELEMENTWISE
 
 
@@ -45,12 +46,18 @@ def _is_well_formed(instruction: Any) -> bool:
     return False
 
 
+class _NotQuickError(Exception):
+    """Raised before an instruction has had any effect."""
+
+
 class Interpreter:
     def __init__(self, pool: Pool, plans: Plans) -> None:
         self.table = HandleTable(pool)
         self.planner = Planner(self.table, plans)
         # The checks that a strict job has to answer before it ends; None in other jobs.
         self.job_checks: list[Check] | None = None
+        # Whether to stop before the first instruction that may take a while.
+        self.quick_only = False
         self._plans = plans
         self._backend = pool.backend
         self._work_since_wait = 0
@@ -70,6 +77,8 @@ class Interpreter:
             if is_op and not (strict and table.first_failure):
                 try:
                     self._execute(instruction, freed)
+                except _NotQuickError:
+                    return start - 1
                 except Exception as error:
                     self._fail(instruction, error)
             for tensor_id in freed:
@@ -118,6 +127,8 @@ class Interpreter:
             handles[outputs[0]] = Handle(operands[0].storage, call.outputs[0])
             return
 
+        if self.quick_only and call.work >= _QUICK_WORK:
+            raise _NotQuickError
         self._bound_work(call)
         operands = [
             operand if type(operand) is Handle else _scalar_array(operand, call.operand_dtypes[at])
@@ -242,6 +253,8 @@ class Interpreter:
         table = self.table
         if name == wire.UPLOAD and len(outputs) == 1:
             spec = transfers.upload_spec(attrs, self._backend.device)
+            if self.quick_only and spec.size >= _QUICK_WORK:
+                raise _NotQuickError
             if spec.nbytes > _SMALL_UPLOAD_BYTES:
                 self.planner.close()
             origin = Origin(name, site if type(site) is int else None)

@@ -11,10 +11,21 @@ from .marks import InheritedError, require_passed
 from .messages import Outcome
 from .storage import Handle, HandleTable, inherited_checks
 
+_QUICK_ELEMENTS = 1 << 13
+
 
 def _descriptor(tensor_id: int, handle: Handle) -> tuple[Any, ...]:
     spec = handle.spec
     return tensor_id, spec.shape, dtypes.name_of(spec.dtype), spec.device
+
+
+def is_quick(query: wire.Query | None) -> bool:
+    match query:
+        case None | (wire.SYNC,) | (wire.STATS,):
+            return True
+        case (wire.READ, ((_, int(start), int(stop)),)):
+            return stop - start <= _QUICK_ELEMENTS
+    return False
 
 
 def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:

@@ -71,7 +71,7 @@ def fill(table: HandleTable, handle: Handle, data: Bytes) -> None:
         handle.storage.marks, handle.storage.bounds = None, upload.bounds
 
 
-def read(table: HandleTable, pieces: Any) -> bytes:
+def read(table: HandleTable, pieces: Any) -> Bytes:
     """The elements `start` to `stop` of each (id, start, stop), in C order and joined."""
     ranges = []
     for piece in pieces if type(pieces) is tuple else (pieces,):
@@ -84,10 +84,11 @@ def read(table: HandleTable, pieces: Any) -> bytes:
             raise ArgumentError(f"elements {start} to {stop} are not within shape {handle.spec.shape}")
     if sum((stop - start) * handle.spec.dtype.itemsize for handle, start, stop in ranges) > CHUNK_BYTES:
         raise TooLargeError(f"one batch reads at most {CHUNK_BYTES} bytes")
-    return b"".join([part for piece in ranges for part in _download(table, *piece)])
+    parts = [part for piece in ranges for part in _download(table, *piece)]
+    return parts[0] if len(parts) == 1 else b"".join(parts)
 
 
-def _download(table: HandleTable, handle: Handle, start: int, stop: int) -> list[bytes]:
+def _download(table: HandleTable, handle: Handle, start: int, stop: int) -> list[Bytes]:
     spec, array = handle.spec, handle.array()
     if start == stop:
         return []

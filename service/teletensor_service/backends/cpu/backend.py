@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType, Kind
-from teletensor_proto.hostdata import HostArray, bytes_of, cast, cast_into
+from teletensor_proto.hostdata import HostArray, bytes_of, cast_into
 from teletensor_proto.layout import Spec
 from teletensor_proto.wire import Bytes
 
@@ -57,7 +57,7 @@ KERNELS: dict[str, Kernel] = {
 class CpuBackend:
     device = "cpu"
     # Below this, planning costs more than the passes over memory that it saves.
-    fuse_from = BLOCK_ELEMENTS // 2
+    fuse_from = 1 << 16
     asynchronous = False
     kernels: Mapping[str, Kernel] = KERNELS
 
@@ -94,8 +94,9 @@ class CpuBackend:
     def upload(self, target: HostArray, data: Bytes) -> None:
         target.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
-    def download(self, source: HostArray, scratch: Scratch) -> bytes:
-        return bytes(bytes_of(cast(source, source.dtype)))
+    def download(self, source: HostArray, scratch: Scratch) -> Bytes:
+        # Unlike `tobytes`, this copies without the GIL.
+        return bytes_of(np.array(source, order="C"))
 
     def copy(self, target: HostArray, source: HostArray) -> None:
         if target.size <= BLOCK_ELEMENTS:

@@ -13,7 +13,7 @@ from teletensor_proto.layout import Shape
 
 # Smaller blocks stay in a nearer cache, but then threads spend their time handing over the GIL.
 # Reductions add block by block, so changing this changes their rounding.
-BLOCK_ELEMENTS = 1 << 17
+BLOCK_ELEMENTS = 1 << 18
 
 Block: TypeAlias = tuple[slice | EllipsisType, ...]
 

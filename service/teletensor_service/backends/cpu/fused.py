@@ -32,7 +32,7 @@ class _Step(NamedTuple):
 class _Arena(threading.local):
     """Each thread's memory for temporaries, kept between runs so that it is never faulted in again."""
 
-    KEPT_BYTES = 8 << 20
+    KEPT_BYTES = 16 << 20
 
     def __init__(self) -> None:
         self._memory = np.empty(self.KEPT_BYTES + 64, np.uint8)
