@@ -39,8 +39,9 @@ def parse_address(text: str) -> Address:
     if "@" in text:
         raise ArgumentError("an address cannot hold credentials; pass them as token=")
     if "://" not in text:
-        scheme = "http" if text.endswith((":8000", ":8080", ":80")) else "grpc"
-        raise ArgumentError(f"the address {shown(text)} has no scheme; type {shown(f'{scheme}://{text}')}")
+        likely, other = ("http", "grpc") if text.endswith((":8000", ":8080", ":80")) else ("grpc", "http")
+        advice = f"type {shown(f'{likely}://{text}')}, or {other}:// for the server's other port"
+        raise ArgumentError(f"the address {shown(text)} has no scheme; {advice}")
     try:
         parts = urllib.parse.urlsplit(text)
         port = parts.port

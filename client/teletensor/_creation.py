@@ -67,7 +67,7 @@ def tensor_from(data: Any, dtype: DType | None, queue: OpQueue | None) -> "Tenso
     return _transfer.upload(queue or current_queue(), array, dtype or dtypes.as_dtype(array.dtype))
 
 
-def _require_device(device: str | None, actual: str | None = None) -> None:
+def require_device(device: str | None, actual: str | None = None) -> None:
     if device is not None and device != (actual := actual or current_queue().device):
         raise ArgumentError(f"there is no device {shown(device)}; the server computes on {actual!r}")
 
@@ -83,7 +83,7 @@ def asarray(
     try:
         wanted = None if dtype is None else _dtypes.resolve(dtype)
         is_tensor = isinstance(obj, _tensor.Tensor)
-        _require_device(device, obj.device if is_tensor else None)
+        require_device(device, obj.device if is_tensor else None)
         if copy is False and not (is_tensor and (wanted is None or wanted == obj.dtype)):
             raise ArgumentError("copy=False, but uploading or converting makes a copy")
         tensor = tensor_from(obj, wanted, None)
@@ -109,7 +109,7 @@ def from_data(buffer: Any, /, shape: int | Sequence[int], dtype: DTypeLike) -> "
 
 
 def _create(op: Op, *operands: Any, dtype: DTypeLike, device: str | None, **attrs: Any) -> "Tensor":
-    _require_device(device)
+    require_device(device)
     return _dispatch.apply(op, *operands, dtype=_dtypes.resolve(dtype), **attrs)
 
 

@@ -33,15 +33,24 @@ def apply(op: Op, *operands: Any, **attrs: Any) -> "Tensor":
     return result
 
 
+def apply_many(op: Op, *operands: Any, **attrs: Any) -> list["Tensor"]:
+    """Queue an op that has several results, none of them a view."""
+    queue, call, references, operands = _prepare(op, operands, attrs)
+    results = [_tensor.new_tensor(queue, spec) for spec in call.outputs]
+    instruction = (op.name, [result._id for result in results], references, call.attrs, caller_site(2))
+    queue.push((instruction,), 1 + call.work * queue.cost_per_work)
+    return results
+
+
 def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
     """Queue an op that changes its first operand."""
     queue, call, references, operands = _prepare(op, operands, attrs)
     queue.push(((op.name, (), references, call.attrs, caller_site(2)),), 1 + call.work * queue.cost_per_work)
 
 
-def apply_in_place(op: Op, target: "Tensor", other: Any) -> None:
-    """Queue `target = op(target, other)` as an op and an assignment, which the server fuses."""
-    queue, call, references, _operands = _prepare(op, (target, other), {})
+def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
+    """Queue an op, of which `target` is an operand, and the assignment of its result, which the server fuses."""
+    queue, call, references, operands = _prepare(op, operands, {})
     result = call.outputs[0]
     if result.shape != target.shape:
         raise ArgumentError(f"a result of shape {result.shape} does not fit in place into {target.shape}", op.name)

@@ -6,6 +6,7 @@ import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
+from teletensor_proto.errors import DTypeError
 
 DTypeLike: TypeAlias = DType | str | type[Any]
 
@@ -21,7 +22,8 @@ def set_default_dtype(dtype: DTypeLike, /) -> None:
     """Set the dtype that Python floats get, and integers that become floats, in this process."""
     global default_float
     chosen = dtypes.as_dtype(dtype)
-    dtypes.REAL_FLOATING.require(chosen)
+    if dtypes.kind_of(chosen) is not dtypes.Kind.FLOAT:
+        raise DTypeError(f"needs float16, bfloat16, float32 or float64, not {chosen}", "set_default_dtype")
     default_float = chosen
 
 

@@ -1,7 +1,11 @@
 """Elementwise functions. Operands broadcast, and one of two may be a Python scalar."""
 
+import math
+
+from teletensor_proto import dtypes
 from teletensor_proto.ops import elementwise as ops
 
+from ._composite import composite
 from ._dispatch import apply
 from ._tensor import Operand, Tensor, compare
 
@@ -56,6 +60,26 @@ def atan2(x1: Operand, x2: Operand, /) -> Tensor:
     return apply(ops.ATAN2, x1, x2)
 
 
+def hypot(x1: Operand, x2: Operand, /) -> Tensor:
+    """`sqrt(x1**2 + x2**2)`, without overflow on the way."""
+    return apply(ops.HYPOT, x1, x2)
+
+
+def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow on the way."""
+    return apply(ops.LOGADDEXP, x1, x2)
+
+
+def copysign(x1: Operand, x2: Operand, /) -> Tensor:
+    """The magnitude of `x1` with the sign of `x2`."""
+    return apply(ops.COPYSIGN, x1, x2)
+
+
+def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
+    """The next value of the dtype after `x1`, toward `x2`."""
+    return apply(ops.NEXTAFTER, x1, x2)
+
+
 def logical_and(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether both of each pair are nonzero."""
     return apply(ops.LOGICAL_AND, x1, x2)
@@ -84,6 +108,16 @@ def bitwise_or(x1: Operand, x2: Operand, /) -> Tensor:
 def bitwise_xor(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 ^ x2`."""
     return apply(ops.BITWISE_XOR, x1, x2)
+
+
+def bitwise_left_shift(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 << x2`. A shift that is negative, or the width or more, gives 0."""
+    return apply(ops.BITWISE_LEFT_SHIFT, x1, x2)
+
+
+def bitwise_right_shift(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 >> x2`. A shift that is negative, or the width or more, gives 0, or -1 for negative `x1`."""
+    return apply(ops.BITWISE_RIGHT_SHIFT, x1, x2)
 
 
 def equal(x1: Operand, x2: Operand, /) -> Tensor:
@@ -266,6 +300,26 @@ def round(x: Tensor, /) -> Tensor:
     return apply(ops.ROUND, x)
 
 
+def conj(x: Tensor, /) -> Tensor:
+    """The complex conjugate of each element."""
+    return apply(ops.CONJ, x)
+
+
+def real(x: Tensor, /) -> Tensor:
+    """The real part of each element, as a copy."""
+    return apply(ops.REAL_PART, x)
+
+
+def imag(x: Tensor, /) -> Tensor:
+    """The imaginary part of each element, as a copy."""
+    return apply(ops.IMAG_PART, x)
+
+
+def signbit(x: Tensor, /) -> Tensor:
+    """Whether each element is negative, -0.0 included."""
+    return apply(ops.SIGNBIT, x)
+
+
 def isnan(x: Tensor, /) -> Tensor:
     """Whether each element is NaN."""
     return apply(ops.ISNAN, x)
@@ -294,3 +348,18 @@ def bitwise_invert(x: Tensor, /) -> Tensor:
 def where(condition: Tensor, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the condition is nonzero, and `x2` elsewhere."""
     return apply(ops.WHERE, condition, x1, x2)
+
+
+@composite
+def clip(x: Tensor, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Tensor:
+    """Each element held between two bounds. The dtype stays, unless a bound is of a higher kind."""
+    low, high = dtypes.integer_range(x.dtype) if x.dtype.kind in "iu" else (-math.inf, math.inf)
+    result = x
+    if min is not None and not (type(min) is int and min <= low):
+        result = maximum(result, min)
+    if max is not None and not (type(max) is int and max >= high):
+        result = minimum(result, max)
+    if result is x:
+        dtypes.ORDERED.require(x.dtype)
+        return x.clone()
+    return result.astype(x.dtype, copy=False) if dtypes.kind_of(result.dtype) is dtypes.kind_of(x.dtype) else result

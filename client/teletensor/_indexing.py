@@ -1,28 +1,50 @@
 """NumPy's indexing, as a view by the basic part of a key followed by a gather or scatter by its arrays."""
 
+import math
 import operator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.errors import DTypeError, OutOfRangeError, shown
-from teletensor_proto.ops import indexing, manipulation
+from teletensor_proto.layout import Shape, reshaped_strides
+from teletensor_proto.ops import elementwise, indexing, manipulation
 from teletensor_proto.ops.indexing import ELLIPSIS, KeyItem
 
-from . import _creation, _dispatch, _tensor
+from . import _creation, _dispatch, _tensor, _transfer
 
 if TYPE_CHECKING:
     from ._tensor import Operand, Tensor
 
 # Slice bounds are clipped to the axis anyway, and beyond this they would not fit the wire.
 _FAR = 1 << 62
+_EVERYTHING = (None, None, None)
+
+
+@dataclass
+class _Picker:
+    """An array in a key: integers for one axis, or a mask for as many axes as it has."""
+
+    tensor: "Tensor"
+    # How many of a mask are true, if that is known without asking the server.
+    selected: int | None = None
+
+    @property
+    def is_mask(self) -> bool:
+        return self.tensor.dtype == dtypes.BOOL
+
+    @property
+    def rank(self) -> int:
+        """The axes that it covers in the view. A 0-d mask covers a new one."""
+        return max(self.tensor.ndim, 1) if self.is_mask else 1
 
 
 class _Selection(NamedTuple):
     view: "Tensor"
-    # Integer tensors for consecutive axes of the view, starting at `axis`.
-    indices: list["Tensor"]
+    # For consecutive axes of the view, starting at `axis`.
+    pickers: list[_Picker]
     axis: int
 
 
@@ -33,72 +55,156 @@ def _slice_part(part: Any) -> int | None:
         raise DTypeError(f"a slice takes integers or None, not {shown(part)}") from None
 
 
-def _key_item(x: "Tensor", item: Any) -> "KeyItem | Tensor":
+def _key_item(x: "Tensor", item: Any) -> KeyItem | _Picker:
     if item is None:
         return None
     if item is ...:
         return ELLIPSIS
     if isinstance(item, slice):
         return _slice_part(item.start), _slice_part(item.stop), _slice_part(item.step)
-    if isinstance(item, _tensor.Tensor | np.ndarray | list | tuple | range):
+    if isinstance(item, _tensor.Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
         is_empty_list = isinstance(item, list | tuple | range) and not item
-        indices = _creation.tensor_from(item, dtypes.INT64 if is_empty_list else None, x._queue)
-        if indices.dtype == dtypes.BOOL:
-            raise OutOfRangeError("boolean masks are not supported as indices; use tt.where(mask, a, b)")
-        if indices.dtype.kind not in "iu":
-            raise OutOfRangeError(f"an array of indices must hold integers, not {indices.dtype}")
-        return indices
-    if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
-        raise OutOfRangeError(f"an index is an integer, a slice, ..., None or an integer array, not {shown(item)}")
+        tensor = _creation.tensor_from(item, dtypes.INT64 if is_empty_list else None, x._queue)
+        if tensor.dtype.kind not in "biu":
+            raise OutOfRangeError(f"an array of indices must hold integers or booleans, not {tensor.dtype}")
+        is_local_mask = tensor.dtype == dtypes.BOOL and tensor is not item
+        return _Picker(tensor, int(np.count_nonzero(item)) if is_local_mask else None)
+    if not hasattr(item, "__index__"):
+        raise OutOfRangeError(f"an index is an integer, a slice, ..., None, an array or a mask, not {shown(item)}")
     if abs(position := operator.index(item)) > _FAR:
         raise OutOfRangeError(f"index {shown(position)} is out of range")
     return position
 
 
+def _basic_part(item: KeyItem | _Picker) -> list[KeyItem]:
+    if not isinstance(item, _Picker):
+        return [item]
+    return [None] if item.is_mask and not item.tensor.ndim else [_EVERYTHING] * item.rank
+
+
 def _select(x: "Tensor", key: Any) -> _Selection:
     items = [_key_item(x, item) for item in (key if isinstance(key, tuple) else (key,))]
-    basic = [(None, None, None) if isinstance(item, _tensor.Tensor) else item for item in items]
+    basic = [part for item in items for part in _basic_part(item)]
     view = _dispatch.apply(indexing.SLICE, x, key=basic)
-    indices = [item for item in items if isinstance(item, _tensor.Tensor)]
-    if not indices:
+    pickers = [item for item in items if isinstance(item, _Picker)]
+    if not pickers:
         return _Selection(view, [], 0)
 
-    axes, axis = [], 0
+    axes: list[int] = []
+    axis = 0
     for item in items:
-        if isinstance(item, _tensor.Tensor):
-            axes.append(axis)
-        axis += indexing.axes_left_over(basic, x.shape) if isinstance(item, str) else not isinstance(item, int)
+        if isinstance(item, _Picker):
+            covered = view.shape[axis : axis + item.rank]
+            if item.is_mask and item.tensor.size and item.tensor.shape not in ((), covered):
+                raise OutOfRangeError(f"a mask of shape {item.tensor.shape} does not match axes of shape {covered}")
+            axes += range(axis, axis + item.rank)
+            axis += item.rank
+        else:
+            axis += indexing.axes_left_over(basic, x.shape) if isinstance(item, str) else not isinstance(item, int)
     # As in NumPy, the selected points stay in place if arrays and integers stand side by side, and else go first.
-    places = [place for place, item in enumerate(items) if isinstance(item, int | _tensor.Tensor)]
+    places = [place for place, item in enumerate(items) if isinstance(item, int | _Picker)]
     if places[-1] - places[0] == len(places) - 1:
-        return _Selection(view, indices, axes[0])
+        return _Selection(view, pickers, axes[0])
     order = (*axes, *(axis for axis in range(view.ndim) if axis not in axes))
-    return _Selection(_dispatch.apply(manipulation.PERMUTE_DIMS, view, axes=order), indices, 0)
+    return _Selection(_dispatch.apply(manipulation.PERMUTE_DIMS, view, axes=order), pickers, 0)
+
+
+def unravel(positions: "Tensor", shape: Shape) -> list["Tensor"]:
+    """Positions in C order as a tensor for each axis."""
+    indices = []
+    for length in shape[:0:-1]:
+        indices.append(positions % length)
+        positions = positions // length
+    return [positions, *indices[::-1]]
+
+
+def _by_integers(selection: _Selection) -> tuple["Tensor", list["Tensor"]]:
+    """A view and integer tensors that select the same. It waits once if it has to count masks."""
+    view, pickers, axis = selection
+    uncounted = [picker for picker in pickers if picker.is_mask and picker.selected is None]
+    for picker, count in zip(uncounted, _transfer.download([each.tensor.sum() for each in uncounted]), strict=True):
+        picker.selected = int(count)
+    indices = []
+    for picker in pickers:
+        if not picker.is_mask:
+            indices.append(picker.tensor)
+            continue
+        positions = _dispatch.apply(indexing.NONZERO, picker.tensor, size=picker.selected)
+        start = axis + len(indices)
+        covered = view.shape[start : start + picker.rank]
+        merged = (*view.shape[:start], math.prod(covered), *view.shape[start + picker.rank :])
+        if reshaped_strides(view._spec, merged) is None:
+            indices += unravel(positions, covered)
+        else:
+            view = view.reshape(merged)
+            indices.append(positions)
+    return view, indices
 
 
 def get_item(x: "Tensor", key: Any) -> "Tensor":
-    view, indices, axis = _select(x, key)
-    return _dispatch.apply(indexing.INDEX, view, *indices, axis=axis) if indices else view
+    selection = _select(x, key)
+    if selection.pickers:
+        view, indices = _by_integers(selection)
+        return _dispatch.apply(indexing.INDEX, view, *indices, axis=selection.axis)
+    # NumPy gives one element as a value and not a view, which `x[i], x[j] = x[j], x[i]` relies on.
+    is_element = not selection.view.ndim and not any(item is ... for item in (key if type(key) is tuple else (key,)))
+    return selection.view.clone() if is_element else selection.view
+
+
+def _written_value(x: "Tensor", value: Any, selection: _Selection) -> Any:
+    """A scalar, or a tensor without the leading axes of length 1 that the selection lacks."""
+    if isinstance(value, list | tuple | range | np.ndarray):
+        value = _creation.tensor_from(value, x.dtype, x._queue)
+    if not isinstance(value, _tensor.Tensor):
+        return value
+    _dispatch.queue_of((x, value))
+    view, pickers, _ = selection
+    points = max((1 if picker.is_mask else picker.tensor.ndim for picker in pickers), default=0)
+    extra = value.ndim - (view.ndim - sum(picker.rank for picker in pickers) + points)
+    return value.reshape(value.shape[extra:]) if extra > 0 and set(value.shape[:extra]) == {1} else value
+
+
+def _assign_by_mask(selection: _Selection, value: Any) -> None:
+    """The value's shape tells how many of the mask must be true, or else that it does not matter. So nothing waits."""
+    view, (mask,), axis = selection
+    trailing = view.ndim - axis - mask.rank
+    shape = value.shape if isinstance(value, _tensor.Tensor) else ()
+    count = shape[-trailing - 1] if len(shape) > trailing else 1
+    if count != 1 or not mask.tensor.size:
+        if mask.selected is None:
+            mask.selected = count if mask.tensor.size else 0
+        view, indices = _by_integers(selection)
+        _dispatch.apply_write(indexing.INDEX_ASSIGN, view, value, *indices, axis=axis)
+        return
+    selected = (*view.shape[:axis], 1, *view.shape[axis + mask.rank :])
+    if isinstance(value, _tensor.Tensor):
+        value = _dispatch.apply(manipulation.BROADCAST_TO, value.astype(view.dtype, copy=False), shape=selected)
+        value = value[*(slice(None),) * axis, *(None,) * (mask.rank - 1), ...]
+    elif dtypes.SCALAR_KINDS.get(type(value), math.inf) > dtypes.kind_of(view.dtype):
+        value = _creation.tensor_from(value, view.dtype, view._queue)
+    _dispatch.apply_in_place(elementwise.WHERE, view, mask.tensor[..., *(None,) * trailing], value, view)
 
 
 def set_item(x: "Tensor", key: Any, value: "Operand") -> None:
-    view, indices, axis = _select(x, key)
-    if isinstance(value, list | tuple | range | np.ndarray):
-        value = _creation.tensor_from(value, x.dtype, x._queue)
-    if isinstance(value, _tensor.Tensor):
-        _dispatch.queue_of((x, value))
-        # `x[key] += 1` has already written through the view that it now assigns to itself.
-        if not indices and value._family is view._family and value._spec.same_elements(view._spec):
-            return
-        rank = view.ndim - len(indices) + max((index.ndim for index in indices), default=0)
-        if value.ndim > rank and set(value.shape[: value.ndim - rank]) == {1}:
-            value = value[(0,) * (value.ndim - rank)]
-    if indices:
-        _dispatch.apply_write(indexing.INDEX_ASSIGN, view, value, *indices, axis=axis)
+    selection = view, pickers, axis = _select(x, key)
+    written = _written_value(x, value, selection)
+    if len(pickers) == 1 and pickers[0].is_mask:
+        _assign_by_mask(selection, written)
+    elif pickers:
+        view, indices = _by_integers(selection)
+        _dispatch.apply_write(indexing.INDEX_ASSIGN, view, written, *indices, axis=axis)
+    # `x[key] += 1` has already written through the view that it now assigns to itself.
+    elif not (
+        isinstance(value, _tensor.Tensor) and value._family is view._family and value._spec.same_elements(view._spec)
+    ):
+        _dispatch.apply_write(indexing.ASSIGN, view, written)
+
+
+def add_at(x: "Tensor", key: Any, value: "Operand") -> None:
+    """`x[key] += value`, but a place that is named twice gets both values."""
+    selection = _select(x, key)
+    if selection.pickers:
+        view, indices = _by_integers(selection)
+        _dispatch.apply_write(indexing.INDEX_ADD, view, value, *indices, axis=selection.axis)
     else:
-        _dispatch.apply_write(indexing.ASSIGN, view, value)
-
-
-def take(x: "Tensor", indices: "Tensor", /, *, axis: int | None = None) -> "Tensor":
-    """The entries at `indices` along an axis, which only a 1-d tensor may leave out."""
-    return _dispatch.apply(indexing.TAKE, x, indices, axis=axis)
+        _dispatch.apply_in_place(elementwise.ADD, selection.view, selection.view, value)

@@ -1,18 +1,30 @@
 """Functions that rearrange or convert elements."""
 
+import math
 from collections.abc import Sequence
 
-from teletensor_proto.ops import elementwise, manipulation
+from teletensor_proto import layout
+from teletensor_proto.errors import ArgumentError
+from teletensor_proto.ops import elementwise, manipulation, params
 
 from . import _dtypes
+from ._composite import along, axes_of, axis_of, composite
+from ._creation import asarray, require_device
 from ._dispatch import apply
 from ._dtypes import DTypeLike
 from ._tensor import Tensor
 
 
-def astype(x: Tensor, dtype: DTypeLike, /) -> Tensor:
-    """A copy in another dtype. Floats truncate and saturate to integers, with NaN as 0."""
-    return apply(elementwise.ASTYPE, x, dtype=_dtypes.resolve(dtype))
+def astype(x: Tensor, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+    """A copy in another dtype. Floats truncate and saturate to integers, with NaN as 0.
+
+    With `copy=False`, a tensor that has the dtype is returned as it is.
+    """
+    target = _dtypes.resolve(dtype)
+    require_device(device, x.device if isinstance(x, Tensor) else None)
+    if not copy and isinstance(x, Tensor) and x.dtype == target:
+        return x
+    return apply(elementwise.ASTYPE, x, dtype=target)
 
 
 def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
@@ -38,3 +50,104 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
 def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     return apply(manipulation.STACK, *arrays, axis=axis)
+
+
+@composite
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A view for each position along an axis."""
+    axis = axis_of(x, axis)
+    return tuple(x[along(axis, position)] for position in range(x.shape[axis]))
+
+
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that tensors of these shapes broadcast to."""
+    shape = layout.broadcast_shapes(*map(params.integers, shapes))
+    layout.check_shape(shape)
+    return shape
+
+
+@composite
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    """Views of the tensors, all in the shape that they broadcast to."""
+    tensors = list(map(asarray, arrays))
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(broadcast_to(x, shape) for x in tensors)
+
+
+@composite
+def expand_dims(x: Tensor, /, axis: int | tuple[int, ...] = 0) -> Tensor:
+    """A view with new axes of length 1 at these positions of the result."""
+    axes = params.integers(axis)
+    rank = x.ndim + len(axes)
+    added, lengths = layout.normalize_axes(axes, rank), iter(x.shape)
+    return reshape(x, [1 if at in added else next(lengths) for at in range(rank)])
+
+
+@composite
+def squeeze(x: Tensor, /, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """A view without some axes of length 1, by default without all."""
+    axes = axes_of(x, axis)
+    if axis is not None and any(x.shape[at] != 1 for at in axes):
+        raise ArgumentError(f"axis {axis} of shape {x.shape} does not have length 1")
+    return reshape(x, [length for at, length in enumerate(x.shape) if length != 1 or at not in axes])
+
+
+@composite
+def moveaxis(x: Tensor, source: int | tuple[int, ...], destination: int | tuple[int, ...], /) -> Tensor:
+    """A view with some axes at new positions, and the others in their order."""
+    moved, places = axes_of(x, params.integers(source)), axes_of(x, params.integers(destination))
+    if len(moved) != len(places):
+        raise ArgumentError(f"the axes {source} and their destinations {destination} must be as many")
+    others = (at for at in range(x.ndim) if at not in moved)
+    return permute_dims(x, [moved[places.index(at)] if at in places else next(others) for at in range(x.ndim)])
+
+
+@composite
+def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
+    first, second = axis_of(x, axis1), axis_of(x, axis2)
+    return permute_dims(x, [{first: second, second: first}.get(at, at) for at in range(x.ndim)])
+
+
+@composite
+def flip(x: Tensor, /, *, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """A view that runs backwards along some axes, by default all."""
+    axes = axes_of(x, axis)
+    return x[*(slice(None, None, -1 if at in axes else 1) for at in range(x.ndim)), ...]
+
+
+@composite
+def roll(x: Tensor, /, shift: int | tuple[int, ...], *, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """Shift elements along axes, or those of the flattened tensor; what leaves one end enters at the other."""
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
+    shifts, axes = params.integers(shift), params.integers(axis)
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ArgumentError(f"the shifts {shifts} and the axes {axes} must be as many")
+    for number in range(len(shifts) if len(axes) == 1 else len(axes)):
+        at = axis_of(x, axes[number % len(axes)])
+        cut = -shifts[number % len(shifts)] % (x.shape[at] or 1)
+        x = concat((x[along(at, slice(cut, None))], x[along(at, slice(cut))]), axis=at)
+    return x.clone()
+
+
+def repeated(x: Tensor, outer: Sequence[int], inner: Sequence[int]) -> Tensor:
+    """A copy in which each axis stands `outer` times, with each of its elements `inner` times."""
+    if min((*outer, *inner), default=0) < 0:
+        raise ArgumentError("cannot repeat a negative number of times")
+    # Axes of length 1 are left out, which keeps the rank within its limit.
+    axes = [
+        pair
+        for times, length, each in zip(outer, x.shape, inner, strict=True)
+        for pair in ((1, times), (length, length), (1, each))
+        if pair != (1, 1)
+    ]
+    spread = broadcast_to(reshape(x, [have for have, _ in axes]), [want for _, want in axes])
+    return reshape(spread, list(map(math.prod, zip(outer, x.shape, inner, strict=True))), copy=True)
+
+
+@composite
+def tile(x: Tensor, repetitions: tuple[int, ...], /) -> Tensor:
+    """Copies of the whole tensor side by side, so many along each of the last axes."""
+    counts = params.integers(repetitions)
+    rank = max(x.ndim, len(counts))
+    return repeated(reshape(x, (1,) * (rank - x.ndim) + x.shape), (1,) * (rank - len(counts)) + counts, (1,) * rank)

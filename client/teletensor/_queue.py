@@ -61,6 +61,8 @@ class OpQueue:
         self.end_error: dict[str, Any] | None = None
         # Since when the server has been out of reach, and why.
         self.outage: tuple[float, str] | None = None
+        # When an outage that no reply has followed began, and when it seemed to end.
+        self._unproven: tuple[float, float] | None = None
         self._credit: float = _BATCH_COST
         self._in_flight: collections.deque[tuple[Request, float]] = collections.deque()
         self._asleep = True
@@ -178,21 +180,32 @@ class OpQueue:
             request = self._outbox.answer(reply.seq)
             if self._outbox.backed_up:
                 self._wakeups.put(False)
-        self.outage = None
+        self.outage = self._unproven = None
         if request is not None:
             request.finish(reply)
             if error is not None and request.abandoned:
                 # The server takes this error as raised, and may now let a stale value be read.
                 log.warning("an interrupted wait would have raised: %s", locate(error))
 
-    def disconnected(self, cause: str) -> None:
-        """A connection broke. What it carried goes out again, or else an empty batch that tests the next one."""
-        self.outage = (self.outage[0] if self.outage else time.monotonic(), cause)
+    def reconnected(self) -> None:
+        """The server is there, though a long op may keep its replies back."""
+        if outage := self.outage:
+            self.outage, self._unproven = None, (outage[0], time.monotonic())
+
+    def disconnected(self, cause: str) -> float:
+        """A connection broke, and what it carried goes out again. Gives the seconds that the outage has lasted."""
+        since = now = time.monotonic()
+        if outage := self.outage:
+            since = outage[0]
+        elif (unproven := self._unproven) and now - unproven[1] < PATIENCE_SECONDS:
+            since = unproven[0]  # connections that break as soon as they are used are one outage
+        self.outage = (since, cause)
         with self._state:
             self._outbox.rewind()
             if self._outbox.idle:
                 self._outbox.add(())
         self._wakeups.put(True)
+        return now - since
 
     def end(self, error: TeletensorError) -> None:
         with self._state:

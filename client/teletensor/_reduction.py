@@ -18,6 +18,22 @@ def sum(x: Tensor, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keep
     return apply(reduction.SUM, x, axis=axis, dtype=resolved, keepdims=keepdims)
 
 
+def prod(x: Tensor, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+    """The product, in the dtype that `sum` would give."""
+    resolved = None if dtype is None else _dtypes.resolve(dtype)
+    return apply(reduction.PROD, x, axis=axis, dtype=resolved, keepdims=keepdims)
+
+
+def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is nonzero."""
+    return apply(reduction.ALL, x, axis=axis, keepdims=keepdims)
+
+
+def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is nonzero."""
+    return apply(reduction.ANY, x, axis=axis, keepdims=keepdims)
+
+
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The arithmetic mean. Booleans and integers give the default float dtype."""
     return apply(reduction.MEAN, x, axis=axis, keepdims=keepdims)
@@ -41,3 +57,19 @@ def argmax(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor
 def argmin(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The first position of the least value, or of NaN. Several axes count as one, in C order."""
     return apply(reduction.ARGMIN, x, axis=axis, keepdims=keepdims)
+
+
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
+    """The running sum along an axis, which only a 1-d tensor may leave out. The dtype is that of `sum`."""
+    resolved = None if dtype is None else _dtypes.resolve(dtype)
+    return apply(reduction.CUMULATIVE_SUM, x, axis=axis, dtype=resolved, include_initial=include_initial)
+
+
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
+    """The running product along an axis, which only a 1-d tensor may leave out. The dtype is that of `sum`."""
+    resolved = None if dtype is None else _dtypes.resolve(dtype)
+    return apply(reduction.CUMULATIVE_PROD, x, axis=axis, dtype=resolved, include_initial=include_initial)

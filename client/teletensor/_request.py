@@ -20,6 +20,7 @@ class Request:
         self._finished.acquire()
 
     def finish(self, reply: Reply) -> None:
+        self.data = b""  # it may be the caller's own memory
         self.reply = reply
         self._finished.release()
 

@@ -29,6 +29,8 @@ _lock = threading.RLock()
 _open_sessions: list["Session"] = []
 _embedded: "EmbeddedServer | None" = None
 _entered: contextvars.ContextVar[tuple["Session", ...]] = contextvars.ContextVar("teletensor", default=())
+# While a function works on a tensor, whatever else it makes goes to that tensor's session.
+pinned_queue: contextvars.ContextVar[OpQueue | None] = contextvars.ContextVar("teletensor-pinned", default=None)
 # A forked child must never close or collect its parent's connections.
 _inherited: list[Transport] = []
 
@@ -160,6 +162,8 @@ def connect(address: str | None = None, *, token: str | None = None, new: bool =
 
 def current_queue() -> OpQueue:
     """That of the innermost `with` of this thread or task, else of the latest `connect`, else of a new one."""
+    if pinned := pinned_queue.get():
+        return pinned
     if sessions := _entered.get() or _open_sessions[-1:]:
         return sessions[-1]._queue()
     with _lock:

@@ -4,13 +4,14 @@ Only the number goes to the server. File names stay here.
 """
 
 import itertools
+import os
 import sys
 from pathlib import Path
 from types import CodeType, FrameType
 
 from teletensor_proto.errors import TeletensorError
 
-_PACKAGE = str(Path(__file__).with_name("_"))
+_PACKAGE = f"{Path(__file__).parent}{os.sep}"
 _INTERNAL = 0
 _CACHED_PLACES = 1 << 16
 

@@ -15,6 +15,7 @@ from teletensor_proto.layout import Spec
 from teletensor_proto.ops import Op, elementwise, linalg, manipulation
 
 from . import _dispatch, _indexing, _printing, _transfer
+from ._methods import Methods
 from ._queue import OpQueue
 
 # What can stand where a tensor is expected. Arrays and lists are uploaded.
@@ -43,7 +44,7 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
         return _dispatch.apply(op, other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     def in_place(self: "Tensor", other: Operand) -> "Tensor":
-        _dispatch.apply_in_place(op, self, other)
+        _dispatch.apply_in_place(op, self, self, other)
         return self
 
     return forward, reflected, in_place
@@ -68,7 +69,7 @@ def compare(op: Op, x1: Operand, x2: Operand) -> "Tensor":
     return _dispatch.apply(op, comparable(x1, x2), comparable(x2, x1))
 
 
-class Tensor:
+class Tensor(Methods):
     """An array that lives on a server. Make one with `asarray` or another creation function.
 
     Ops on it are queued and return at once, with the result's shape and dtype known. Only fetching values waits.
@@ -81,9 +82,6 @@ class Tensor:
     _spec: Spec
     # The same object for all views of one storage; None until there is a second.
     _family: object | None
-
-    # Makes `ndarray + tensor` come here, instead of NumPy fetching the tensor.
-    __array_ufunc__ = None
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         raise DTypeError("make a tensor with tt.asarray(data), or another creation function")
@@ -140,6 +138,8 @@ class Tensor:
         """Wait for the values, and return them as a new NumPy array. The tensor stays usable."""
         return _transfer.download((self,))[0]
 
+    to_numpy = into_data  # matplotlib looks for this name, and would otherwise fetch element by element
+
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
         return self.into_data().astype(dtypes.widened(self.dtype), copy=False).tolist()
@@ -179,6 +179,9 @@ class Tensor:
 
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, _OPERANDS) and bool((self == value).any())
 
     def __repr__(self) -> str:
         if self._queue.end_error is not None:
@@ -226,6 +229,8 @@ class Tensor:
     __and__, __rand__, __iand__ = _operators(elementwise.BITWISE_AND)
     __or__, __ror__, __ior__ = _operators(elementwise.BITWISE_OR)
     __xor__, __rxor__, __ixor__ = _operators(elementwise.BITWISE_XOR)
+    __lshift__, __rlshift__, __ilshift__ = _operators(elementwise.BITWISE_LEFT_SHIFT)
+    __rshift__, __rrshift__, __irshift__ = _operators(elementwise.BITWISE_RIGHT_SHIFT)
 
 
 _OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)

@@ -46,7 +46,8 @@ class Category(NamedTuple):
 
     def require(self, dtype: DType) -> None:
         if kind_of(dtype) not in self.kinds:
-            raise DTypeError(f"needs a {self.name} dtype, not {dtype}; convert with astype")
+            article = "an" if self.name[0] in "aeiou" else "a"
+            raise DTypeError(f"needs {article} {self.name} dtype, not {dtype}; convert with astype")
 
 
 ANY = Category("boolean or numeric", frozenset(Kind))
@@ -54,6 +55,7 @@ NUMERIC = Category("numeric", frozenset({Kind.INTEGER, Kind.FLOAT, Kind.COMPLEX}
 REAL = Category("real numeric", frozenset({Kind.INTEGER, Kind.FLOAT}))
 ORDERED = Category("boolean or real", frozenset({Kind.BOOL, Kind.INTEGER, Kind.FLOAT}))
 BITS = Category("boolean or integer", frozenset({Kind.BOOL, Kind.INTEGER}))
+INTEGRAL = Category("integer", frozenset({Kind.INTEGER}))
 FLOATING = Category("floating-point", frozenset({Kind.FLOAT, Kind.COMPLEX}))
 REAL_FLOATING = Category("real floating-point", frozenset({Kind.FLOAT}))
 
@@ -114,13 +116,13 @@ def real_dtype(dtype: DType) -> DType:
     return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)
 
 
-def _complex_dtype(dtype: DType) -> DType:
+def complex_dtype(dtype: DType) -> DType:
     return COMPLEX128 if real_dtype(dtype) == FLOAT64 else COMPLEX64
 
 
 def default_dtype(kind: Kind, default_float: DType) -> DType:
     """The dtype that Python values of this kind get."""
-    return (BOOL, INT64, default_float, _complex_dtype(default_float))[kind]
+    return (BOOL, INT64, default_float, complex_dtype(default_float))[kind]
 
 
 def promote(first: DType, second: DType) -> DType:

@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 _BY_CODE: dict[str, type["TeletensorError"]] = {}
 
 
@@ -57,6 +59,18 @@ class DTypeError(TeletensorError, TypeError):
 
 class OutOfRangeError(TeletensorError, IndexError):
     code = "index_out_of_range"
+
+
+class LinAlgError(TeletensorError, np.linalg.LinAlgError):
+    """A matrix is singular, is not positive definite, or cannot be factored."""
+
+    code = "invalid_matrix"
+
+
+class ExchangeError(TeletensorError, BufferError):
+    """DLPack cannot carry a tensor in the way that was asked for. Only a client raises this."""
+
+    code = "invalid_argument"
 
 
 class UnknownOpError(TeletensorError, ValueError):

@@ -1,42 +1,15 @@
-"""One record for each op of the table: how to call it, on what, and an oracle that we did not write."""
+"""One record for each op of the table."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 import scipy.special
 
 import teletensor as tt
 from teletensor_proto import dtypes
-from teletensor_proto.dtypes import ANY, BITS, FLOATING, NUMERIC, ORDERED, REAL, REAL_FLOATING, Category
-
-
-@dataclass(frozen=True)
-class Case:
-    """Shapes stand for sample tensors of the dtype under test; arrays are uploaded as they are."""
-
-    operands: tuple
-    kwargs: dict = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Record:
-    function: Callable
-    oracle: Callable
-    accepts: Category
-    cases: list
-    # Whether the CPU gives NumPy's very bits on real dtypes.
-    exact: bool = True
-    # NumPy's vectorized approximations differ in the last bit from those that it uses on some strides.
-    approximate: bool = False
-    # Whether the samples hold NaN, infinities and extreme integers.
-    special: bool = True
-
-
-def case(*operands, **kwargs):
-    return Case(operands, kwargs)
-
+from teletensor_proto.dtypes import ANY, BITS, FLOATING, INTEGRAL, NUMERIC, ORDERED, REAL, REAL_FLOATING
+from tests.ops.record import Record, case, in_float64
+from tests.ops.records_of_libraries import RECORDS_OF_LIBRARIES
 
 UNARY = [case((7, 11)), case(()), case((0, 3))]
 BINARY = [case((9, 31), (9, 31)), case((4, 1, 3), (5, 1)), case((), (3,)), case((0, 1), (3,))]
@@ -48,18 +21,6 @@ AXES = [
     case((0, 3), axis=1),
 ]
 EMPTY_AXES = [case((0, 3), axis=0), case((2, 0))]
-
-
-def in_float64(oracle):
-    """Computed in double precision and rounded once."""
-
-    def rounded(*arrays, **kwargs):
-        if dtypes.kind_of(arrays[0].dtype) < dtypes.Kind.FLOAT:
-            return oracle(*arrays, **kwargs)
-        wide = [array.astype(dtypes.promote(array.dtype, dtypes.FLOAT64)) for array in arrays]
-        return np.asarray(oracle(*wide, **kwargs)).astype(arrays[0].dtype)
-
-    return rounded
 
 
 def like_numpy(name):
@@ -134,11 +95,61 @@ def created(name, *arguments, oracle=None):
     )
 
 
+def added_at(x, value, *indices):
+    if isinstance(x, tt.Tensor):
+        np.add.at(x, indices, value)
+        return x
+    total = x.astype(dtypes.widened(x.dtype))
+    np.add.at(total, indices, value.astype(total.dtype))
+    return total.astype(x.dtype)
+
+
+def stable_order(x, axis=-1, descending=False):
+    x = x.astype(dtypes.widened(x.dtype))
+    if descending:
+        return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
+    return np.argsort(x, axis, stable=True)
+
+
+def stable_sort(x, axis=-1, descending=False):
+    return np.take_along_axis(x, stable_order(x, axis, descending), axis)
+
+
+def topk(x, k, axis=-1, largest=True):
+    positions = np.take(stable_order(x, axis, largest), range(k), axis)
+    return np.take_along_axis(x, positions, axis), positions
+
+
+def searchsorted(x1, x2, side):
+    return np.searchsorted(*(x.astype(dtypes.widened(x.dtype)) for x in (stable_sort(x1), x2)), side)
+
+
+def running(name):
+    lines = [case((40,)), case((0,), include_initial=True), case((3, 0), axis=1, include_initial=True)]
+    lines += [case((3, 4, 5), axis=axis, include_initial=axis == 1) for axis in (0, 1, -1)]
+    oracle = in_float64(getattr(np, name))
+    return Record(getattr(tt, name), oracle, ANY, [*lines, case((3, 260), axis=0)], exact=False, special=False)
+
+
 ROWS = np.array([[3, 0], [-1, 3]])
 EVERYTHING = slice(None)
+SORTS = [
+    case((90,)),
+    case((90,), descending=True),
+    *(case((3, 20, 4), axis=axis, descending=axis == 1) for axis in (0, 1, -1)),
+    case((2, 0)),
+]
 
 RECORDS = {
-    **elementwise("add subtract multiply", NUMERIC, BINARY),
+    **RECORDS_OF_LIBRARIES,
+    **elementwise("add multiply", ANY, BINARY),
+    **elementwise("subtract", NUMERIC, BINARY),
+    **elementwise("hypot logaddexp", REAL_FLOATING, BINARY, approximate=True),
+    **elementwise("copysign", REAL_FLOATING, BINARY),
+    **elementwise("bitwise_left_shift bitwise_right_shift", INTEGRAL, BINARY),
+    **elementwise("conj real imag", NUMERIC, UNARY),
+    **elementwise("signbit", REAL, UNARY),
+    "nextafter": Record(tt.nextafter, np.nextafter, REAL_FLOATING, BINARY),
     **elementwise("divide", FLOATING, BINARY),
     **elementwise("floor_divide remainder", REAL, BINARY),
     **elementwise("atan2", REAL_FLOATING, BINARY, approximate=True),
@@ -213,6 +224,42 @@ RECORDS = {
     "min": Record(tt.min, in_float64(np.min), ORDERED, AXES, exact=False),
     "argmax": Record(tt.argmax, position(np.argmax), ORDERED, AXES),
     "argmin": Record(tt.argmin, position(np.argmin), ORDERED, AXES),
+    "prod": Record(
+        tt.prod, in_float64(np.prod), ANY, [case((2, 3)), *AXES[1:], *EMPTY_AXES], exact=False, special=False
+    ),
+    "all": Record(tt.all, lambda x, **options: np.all(x != 0, **options), ANY, AXES + EMPTY_AXES),
+    "any": Record(tt.any, lambda x, **options: np.any(x != 0, **options), ANY, AXES + EMPTY_AXES),
+    "cumulative_sum": running("cumulative_sum"),
+    "cumulative_prod": running("cumulative_prod"),
+    "diagonal": Record(
+        tt.linalg.diagonal,
+        np.linalg.diagonal,
+        ANY,
+        [case((2, 3, 5), offset=offset) for offset in (0, 1, -2, 9)] + [case((0, 2))],
+    ),
+    "index_add": Record(
+        added_at,
+        added_at,
+        NUMERIC,
+        [case((4, 5), (2, 2, 5), ROWS), case((4, 4), (), ROWS, ROWS[1]), case((4,), (), ROWS[:0])],
+        exact=False,
+        special=False,
+    ),
+    "nonzero": Record(tt.nonzero, lambda x: np.nonzero(x != 0), ANY, [case((50,)), case((3, 4, 5)), case((2, 0))]),
+    "sort": Record(tt.sort, stable_sort, ORDERED, SORTS),
+    "argsort": Record(tt.argsort, stable_order, ORDERED, SORTS),
+    "topk": Record(
+        tt.topk,
+        topk,
+        ORDERED,
+        [case((90,), k=3), case((9, 4), k=9, axis=0), case((3, 40), k=17, largest=False), case((3,), k=0)],
+    ),
+    "searchsorted": Record(
+        lambda x1, x2, side: tt.searchsorted(tt.sort(x1), x2, side=side),
+        searchsorted,
+        ORDERED,
+        [case((30,), (5, 6), side="left"), case((30,), (30,), side="right"), case((0,), (), side="left")],
+    ),
     "matmul": Record(
         tt.matmul,
         in_float64(np.matmul),

@@ -1,17 +1,19 @@
-"""The real CudaBackend without a GPU: its kernels compiled by g++, on host memory, with NumPy for GEMM.
+"""The real CudaBackend without a GPU: its kernels compiled by g++, on host memory, with NumPy for the rest.
 
 This checks what the kernels compute. It says nothing of CuPy, cuBLAS, CUDA's math library or speed.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import shutil
 import subprocess
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,7 @@ from teletensor_proto.dtypes import DType, Kind
 from teletensor_proto.wire import Bytes
 from teletensor_service.backends import cuda
 from teletensor_service.backends.cuda.backend import CudaBackend
-from teletensor_service.backends.cuda.driver import BLOCK, Gemm, Launcher, Matrices
+from teletensor_service.backends.cuda.driver import BLOCK, DeviceMemory, Gemm, Launcher, Library, Matrices
 
 _STAND_INS = Path(__file__).with_name("host_cuda_include")
 _HEADERS = Path(cuda.__file__).with_name("include")
@@ -145,8 +147,18 @@ class HostDriver:
         with np.errstate(all="ignore"):
             _matrices(product, product.out, product.rows, product.columns)[...] = left.astype(wide) @ right.astype(wide)
 
+    @contextlib.contextmanager
+    def library(self, allocate: Callable[[int], DeviceMemory]) -> Iterator[Library]:
+        """NumPy, which takes its temporaries from its own heap."""
+        with np.errstate(all="ignore"):
+            yield Library(np, _contiguous_at)
+
     def synchronize(self) -> None:
         pass
+
+
+def _contiguous_at(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    return np.ndarray(shape, dtype, (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address))
 
 
 def _matrices(product: Gemm, matrices: Matrices, rows: int, columns: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from teletensor_service import cli
-from teletensor_service.backends.cpu import CpuBackend, blocks
+from teletensor_service.backends.cpu import CpuBackend, blocks, matmul
 
 
 def variant(name):
@@ -16,7 +16,7 @@ def variant(name):
 
 def _tiny_blocks():
     """Every tensor is fused, cut into blocks of 7 elements and spread over three threads."""
-    blocks.BLOCK_ELEMENTS = 7
+    blocks.BLOCK_ELEMENTS = matmul.TILE_ELEMENTS = 7
     backend = CpuBackend(threads=3)
     backend.fuse_from = 1
     return backend

@@ -39,6 +39,10 @@ class Transport(abc.ABC):
         """Send frames from the queue, and hand it their replies."""
 
     @abc.abstractmethod
+    def _reconnect(self) -> None:
+        """Renew the session over a new connection, which the server answers however busy its device is."""
+
+    @abc.abstractmethod
     def _close_session(self, timeout: float) -> None: ...
 
     @abc.abstractmethod
@@ -46,7 +50,8 @@ class Transport(abc.ABC):
         """Release connections, and make any `_exchange` that is running end."""
 
     def _unreachable(self, cause: object) -> UnavailableError:
-        return UnavailableError(f"cannot reach a teletensor server at {self._address}: {cause}")
+        hint = f"; if it has no TLS, use {self._address.scheme[:-1]}://" if "WRONG_VERSION_NUMBER" in str(cause) else ""
+        return UnavailableError(f"cannot reach a teletensor server at {self._address}: {cause}{hint}")
 
     def start(self) -> None:
         try:
@@ -74,15 +79,19 @@ class Transport(abc.ABC):
             thread.join(max(deadline - time.monotonic(), 0) if self.queue.outage is None else 0)
 
     def _serve(self) -> None:
-        pause = _FIRST_RETRY_SECONDS
+        broken = False
         while self.queue.end_error is None:
             try:
+                if broken:
+                    self._reconnect()
+                    self.queue.reconnected()
+                    broken = False
                 self._exchange()
             except UnavailableError as error:
-                pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if self.queue.outage else _FIRST_RETRY_SECONDS
-                self.queue.disconnected(error.message)
+                broken = True
+                lasted = self.queue.disconnected(error.message)
                 if self.queue.end_error is None:
-                    time.sleep(pause)
+                    time.sleep(min(_FIRST_RETRY_SECONDS + lasted, _LONGEST_RETRY_SECONDS))
             except Exception as error:
                 self._give_up(error)
 

@@ -71,7 +71,7 @@ class GrpcTransport(Transport):
 
     def _messages(self, wanted: Callable[[], bool]) -> Iterator[bytes]:
         while frames := self.queue.next_frames(1, wanted):
-            yield grpc_codec.serialize_frame(frames[0])
+            yield grpc_codec.serialize_frame(frames.pop())
 
     def _receive(self, message: bytes) -> bool:
         """Stands in for a deserializer, which runs on gRPC's own thread: a reply gets there one hop sooner."""
@@ -81,10 +81,12 @@ class GrpcTransport(Transport):
             self._give_up(error)
         return True
 
+    def _reconnect(self) -> None:
+        broken, self._channel = self._channel, self._new_channel()
+        broken.close()
+        self._call("RenewSession", pb.SessionRequest(id=self.session_id), CONNECT_SECONDS)
+
     def _exchange(self) -> None:
-        if self.queue.outage:
-            broken, self._channel = self._channel, self._new_channel()
-            broken.close()
         streaming = True
         call: Any = self._channel.stream_stream(f"/{grpc_codec.SERVICE}/Exchange", response_deserializer=self._receive)
         metadata = (*self._headers.items(), (wire.SESSION_HEADER, self.session_id))

@@ -72,6 +72,10 @@ class HttpTransport(Transport):
         with self._own_client(), self._request("DELETE", f"/{self.session_id}", timeout=timeout) as response:
             response.read()
 
+    def _reconnect(self) -> None:
+        with self._request("GET", f"/{self.session_id}", timeout=CONNECT_SECONDS) as response:
+            response.read()
+
     def _disconnect(self) -> None:
         """Each lane closes its own connection as it ends."""
 
@@ -83,12 +87,15 @@ class HttpTransport(Transport):
         frames = self.queue.next_frames(_FRAMES_IN_REQUEST, lambda: True)
         if not frames:
             return
-        parts = [part for frame in frames for part in frame if part]
+        parts = [part for frame in frames for part in frame if part][::-1]
+        unanswered = len(frames)
+        # Nothing here may hold a caller's memory once it has been sent.
+        frames.clear()
+        pieces = (bytes(parts.pop()) for _ in range(len(parts)))
         length = sum(map(len, parts))
         headers = {"content-type": wire.FRAMES_MEDIA_TYPE, "content-length": str(length)}
-        content = b"".join(parts) if length <= _SMALL_BODY_BYTES else map(bytes, parts)
+        content = b"".join(pieces) if length <= _SMALL_BODY_BYTES else pieces
         splitter = wire.FrameSplitter()
-        unanswered = len(frames)
         with self._request("POST", f"/{self.session_id}/exchange", content=content, headers=headers) as response:
             for piece in response.iter_bytes():
                 for frame in splitter.feed(piece):

@@ -1,6 +1,6 @@
 """The op table, a file for each family. Importing a family enters its ops in `OPS`."""
 
-from . import creation, elementwise, indexing, linalg, manipulation, nn, reduction
+from . import creation, elementwise, fft, indexing, linalg, manipulation, nn, random, reduction, sorting
 from .table import OPS, Call, Effect, IndexLimit, Op, Operand, find_op
 
 __all__ = [
@@ -12,10 +12,13 @@ __all__ = [
     "Operand",
     "creation",
     "elementwise",
+    "fft",
     "find_op",
     "indexing",
     "linalg",
     "manipulation",
     "nn",
+    "random",
     "reduction",
+    "sorting",
 ]

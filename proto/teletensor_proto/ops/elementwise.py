@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from .. import dtypes
-from ..dtypes import ANY, BITS, BOOL, FLOATING, NUMERIC, ORDERED, REAL, REAL_FLOATING, Category, DType, Kind
+from ..dtypes import ANY, BITS, BOOL, FLOATING, INTEGRAL, NUMERIC, ORDERED, REAL, REAL_FLOATING, Category, DType, Kind
 from ..errors import DTypeError
 from ..layout import Spec, broadcast_shapes, dense
 from . import params
@@ -46,6 +46,21 @@ def _arithmetic(
     return Op(name, summary, _NAMES[arity], rule, _FLOAT_DTYPE)
 
 
+def _also_on_booleans(op: Op, kernel: str) -> Op:
+    """As in NumPy and PyTorch, a sum or product of masks is a mask."""
+    numeric = op.rule
+
+    def rule(device: str, *operands: Operand, float_dtype: str) -> Call:
+        if promoted(operands, float_dtype) != BOOL:
+            return numeric(device, *operands, float_dtype=float_dtype)
+        call = _call(device, operands, (BOOL, BOOL), BOOL)
+        call.kernel = kernel
+        return call
+
+    op.rule = rule
+    return op
+
+
 def _predicate(name: str, arity: int, accepts: Category, summary: str) -> Op:
     def rule(device: str, *operands: Operand) -> Call:
         # Integers meet a Python float in float64: no float comes out, so there is no reason to round them more.
@@ -82,9 +97,9 @@ def _gelu(device: str, x: Spec, *, approximate: str, float_dtype: str) -> Call:
     return call
 
 
-ADD = _arithmetic("add", 2, NUMERIC, "x1 + x2")
+ADD = _also_on_booleans(_arithmetic("add", 2, NUMERIC, "x1 + x2"), "logical_or")
 SUBTRACT = _arithmetic("subtract", 2, NUMERIC, "x1 - x2")
-MULTIPLY = _arithmetic("multiply", 2, NUMERIC, "x1 * x2")
+MULTIPLY = _also_on_booleans(_arithmetic("multiply", 2, NUMERIC, "x1 * x2"), "logical_and")
 DIVIDE = _arithmetic("divide", 2, FLOATING, "x1 / x2")
 FLOOR_DIVIDE = _arithmetic("floor_divide", 2, REAL, "x1 / x2, rounded down")
 REMAINDER = _arithmetic("remainder", 2, REAL, "The remainder of floor_divide, with the sign of x2")
@@ -92,6 +107,10 @@ POW = _arithmetic("pow", 2, NUMERIC, "x1 to the power x2")
 MAXIMUM = _arithmetic("maximum", 2, ORDERED, "The greater of x1 and x2; NaN if either is")
 MINIMUM = _arithmetic("minimum", 2, ORDERED, "The lesser of x1 and x2; NaN if either is")
 ATAN2 = _arithmetic("atan2", 2, REAL_FLOATING, "The angle of the point (x2, x1)")
+HYPOT = _arithmetic("hypot", 2, REAL_FLOATING, "sqrt(x1**2 + x2**2), without overflow on the way")
+LOGADDEXP = _arithmetic("logaddexp", 2, REAL_FLOATING, "log(exp(x1) + exp(x2)), without overflow on the way")
+COPYSIGN = _arithmetic("copysign", 2, REAL_FLOATING, "The magnitude of x1 with the sign of x2")
+NEXTAFTER = _arithmetic("nextafter", 2, REAL_FLOATING, "The next value of the dtype after x1, toward x2")
 
 NEGATIVE = _arithmetic("negative", 1, NUMERIC, "-x")
 POSITIVE = _arithmetic("positive", 1, NUMERIC, "+x, a copy")
@@ -102,6 +121,9 @@ FLOOR = _arithmetic("floor", 1, REAL, "Round down")
 CEIL = _arithmetic("ceil", 1, REAL, "Round up")
 TRUNC = _arithmetic("trunc", 1, REAL, "Round toward zero")
 ROUND = _arithmetic("round", 1, NUMERIC, "Round to the nearest integer, halves to even")
+CONJ = _arithmetic("conj", 1, NUMERIC, "The complex conjugate")
+REAL_PART = _arithmetic("real", 1, NUMERIC, "The real part, as a copy", dtypes.real_dtype)
+IMAG_PART = _arithmetic("imag", 1, NUMERIC, "The imaginary part, as a copy", dtypes.real_dtype)
 
 RECIPROCAL = _arithmetic("reciprocal", 1, FLOATING, "1 / x")
 SQRT = _arithmetic("sqrt", 1, FLOATING, "Square root")
@@ -134,6 +156,7 @@ GREATER_EQUAL = _predicate("greater_equal", 2, ORDERED, "x1 >= x2")
 ISNAN = _predicate("isnan", 1, ANY, "Whether x is NaN")
 ISINF = _predicate("isinf", 1, ANY, "Whether x is infinite")
 ISFINITE = _predicate("isfinite", 1, ANY, "Whether x is neither NaN nor infinite")
+SIGNBIT = _predicate("signbit", 1, REAL, "Whether x is negative, -0.0 included")
 
 LOGICAL_AND = _logical("logical_and", 2, "Whether both are nonzero")
 LOGICAL_OR = _logical("logical_or", 2, "Whether either is nonzero")
@@ -143,6 +166,10 @@ BITWISE_AND = _arithmetic("bitwise_and", 2, BITS, "x1 & x2")
 BITWISE_OR = _arithmetic("bitwise_or", 2, BITS, "x1 | x2")
 BITWISE_XOR = _arithmetic("bitwise_xor", 2, BITS, "x1 ^ x2")
 BITWISE_INVERT = _arithmetic("bitwise_invert", 1, BITS, "~x")
+BITWISE_LEFT_SHIFT = _arithmetic("bitwise_left_shift", 2, INTEGRAL, "x1 << x2; 0 if x2 is negative or too large")
+BITWISE_RIGHT_SHIFT = _arithmetic(
+    "bitwise_right_shift", 2, INTEGRAL, "x1 >> x2; the sign alone if x2 is negative or too large"
+)
 
 WHERE = Op("where", "x1 where the condition is nonzero, else x2", ("condition", *_NAMES[2]), _where, _FLOAT_DTYPE)
 ASTYPE = Op("astype", "A copy in another dtype", ("x",), _astype, {"dtype": params.DTYPE})

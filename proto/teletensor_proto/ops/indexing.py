@@ -154,6 +154,27 @@ def _index_assign(device: str, target: Spec, value: Operand, *indices: Spec, axi
     return Call(Effect.WRITE, (), work, held, kernel_args={"axis": axis}, index_limits=limits)
 
 
+def _index_add(device: str, target: Spec, value: Operand, *indices: Spec, axis: int) -> Call:
+    dtypes.NUMERIC.require(target.dtype)
+    kind = dtypes.kind_of(value.dtype) if isinstance(value, Spec) else dtypes.SCALAR_KINDS[value]
+    if kind > dtypes.kind_of(target.dtype):
+        raise DTypeError(f"{kind.name.lower()} values cannot be added in place to {target.dtype}")
+    call = _index_assign(device, target, value, *indices, axis=axis)
+    call.work *= 8
+    return call
+
+
+def miscounted(found: int, size: int) -> ArgumentError:
+    return ArgumentError(f"{found} elements are true or nonzero, but {size} were expected")
+
+
+def _nonzero(device: str, x: Spec, *, size: int) -> Call:
+    if size > x.size:
+        raise ArgumentError(f"shape {x.shape} cannot have {size} elements that are true or nonzero")
+    output = dense((size,), dtypes.INT64, device)
+    return Call(Effect.COMPUTE, (output,), 2 * x.size, bounds=(0, max(x.size - 1, 0)), runs_when_empty=x.size > 0)
+
+
 _AXIS = {"axis": params.INTEGER.defaulting_to(0)}
 
 SLICE = Op(
@@ -188,4 +209,21 @@ INDEX_ASSIGN = Op(
     _AXIS,
     writes=True,
     results=0,
+)
+INDEX_ADD = Op(
+    "index_add",
+    "Add a value to the places that `index` would gather, once for each time that a place is named",
+    ("target", "value|scalar", "*indices"),
+    _index_add,
+    _AXIS,
+    writes=True,
+    results=0,
+)
+# No rule sees data, so the caller counts first. That keeps every shape known when an op is queued.
+NONZERO = Op(
+    "nonzero",
+    "The flat positions, in C order, of the nonzero elements; an error unless there are `size` of them",
+    ("x",),
+    _nonzero,
+    {"size": params.INTEGER},
 )

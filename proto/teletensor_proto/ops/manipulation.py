@@ -51,6 +51,16 @@ def _broadcast_to(device: str, x: Spec, *, shape: Shape) -> Call:
     return Call(Effect.VIEW, (x.view(shape, broadcast_strides(x.shape, x.strides, shape), x.offset),))
 
 
+def _diagonal(device: str, x: Spec, *, offset: int) -> Call:
+    if len(x.shape) < 2:
+        raise ArgumentError(f"needs at least 2 dimensions, not shape {x.shape}")
+    (rows, columns), (row_step, column_step) = x.shape[-2:], x.strides[-2:]
+    down, right = max(-offset, 0), max(offset, 0)
+    shape = (*x.shape[:-2], max(min(rows - down, columns - right), 0))
+    start = x.offset + down * row_step + right * column_step
+    return Call(Effect.VIEW, (x.view(shape, (*x.strides[:-2], row_step + column_step), start),))
+
+
 def _clone(device: str, x: Spec) -> Call:
     return Call(Effect.CLONE, (dense(x.shape, x.dtype, device),), x.size, kernel="reshape")
 
@@ -91,6 +101,13 @@ RESHAPE = Op(
 PERMUTE_DIMS = Op("permute_dims", "A view with its axes reordered", ("x",), _permute_dims, {"axes": params.INTEGERS})
 BROADCAST_TO = Op(
     "broadcast_to", "A view that repeats x to fill a shape", ("x",), _broadcast_to, {"shape": params.INTEGERS}
+)
+DIAGONAL = Op(
+    "diagonal",
+    "A view of a diagonal of the last two axes, above the main one for a positive offset",
+    ("x",),
+    _diagonal,
+    {"offset": params.INTEGER.defaulting_to(0)},
 )
 CLONE = Op("clone", "A contiguous copy, made only when either side is written", ("x",), _clone)
 CONCAT = Op(

@@ -31,7 +31,7 @@ class Effect(enum.Enum):
 
 
 class IndexLimit(NamedTuple):
-    """An operand holds indices into an axis. This is how an op fails on its data."""
+    """An operand holds indices into an axis. The engine checks them."""
 
     operand: int
     lowest: int
@@ -52,8 +52,10 @@ class Call:
     kernel: str = ""
     kernel_args: Mapping[str, Any] = field(default_factory=dict)
     index_limits: tuple[IndexLimit, ...] = ()
-    # The least and greatest value that an integer result can have, which spares checking it as an index.
+    # The least and greatest value that the last result can have, which spares checking it as an index.
     bounds: tuple[int, int] | None = None
+    # Whether the kernel has to run although its results are empty, since it may find an error in its operands.
+    runs_when_empty: bool = False
     # The keyword arguments that were given, as plain data for the wire.
     attrs: dict[str, Any] | None = None
 
@@ -132,6 +134,7 @@ OPS: dict[str, Op] = {}
 def find_op(name: object) -> Op:
     if isinstance(name, str) and name in OPS:
         return OPS[name]
-    close = difflib.get_close_matches(str(name)[:40].lower(), OPS, n=1) if isinstance(name, str) else []
+    typed = name[:40].lower() if isinstance(name, str) else "?"
+    close = [known for known in OPS if known.startswith(typed)] or difflib.get_close_matches(typed, OPS, n=1)
     hint = f"did you mean {close[0]!r}?" if close else "GET /v1/ops lists them"
     raise UnknownOpError(f"there is no op {shown(name)}; {hint}")

@@ -25,7 +25,7 @@ class Node(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """`sum`, `mean`, `max` or `min` of a node, with a result of `dtype`."""
+    """`sum`, `prod`, `mean`, `max`, `min`, `all` or `any` of a node, with a result of `dtype`."""
 
     kernel: str
     source: int

@@ -20,9 +20,13 @@ Array: TypeAlias = Any
 # Gives an uninitialized contiguous array that counts against the memory limit and lasts until the kernel
 # returns. It may raise OutOfMemoryError, so a kernel that writes a tensor asks before it writes.
 Scratch: TypeAlias = Callable[[Shape, DType], Array]
-# kernel(backend, scratch, *outputs, *operands, **kernel_args). Outputs are contiguous, not all empty, and
-# overlap no operand. A kernel that writes has no outputs, and no other operand overlaps its target.
-Kernel: TypeAlias = Callable[..., None]
+# kernel(backend, scratch, *outputs, *operands, **kernel_args). Outputs are contiguous, overlap no operand, and
+# are not all empty unless the rule asks for that. Tensor operands come in their own dtypes and layouts.
+# A kernel that writes has no outputs, and no other operand overlaps its target.
+# One that finds an error in its data raises it; or, not to wait for an asynchronous device, returns a Verdict.
+Kernel: TypeAlias = Callable[..., "Verdict | None"]
+# Waits for its kernel, and raises if that found an error. It stays valid after the scratch space is reused.
+Verdict: TypeAlias = Callable[[], None]
 
 
 class Plan(Protocol):

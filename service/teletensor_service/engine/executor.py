@@ -20,7 +20,7 @@ from ..backends.interface import Backend
 from . import queries
 from .interpreter import Interpreter
 from .marks import InheritedError, explained, require_passed
-from .memory import Pool
+from .memory import Account, Pool
 from .messages import Close, Job, Lapse, Message, Open, Outcome, Report
 from .planner import Plans
 
@@ -69,7 +69,7 @@ class Engine:
         self._ready: collections.deque[_Session] = collections.deque()
         self._lapsed: dict[str, Callback] = {}
         self._runs_due: dict[_Session, float] = {}
-        self._pool_due = (0, 0.0)
+        self._pool_due = 0.0
         self._turn = threading.Lock()
         # Messages sent to the thread and taken by it. While they differ, no later job may go ahead of them.
         self._sent = self._taken = 0
@@ -148,12 +148,10 @@ class Engine:
                 return max(due - now, 0)
             del self._runs_due[session]
             session.interpreter.planner.close()
-        allocations, due = self._pool_due
-        if allocations != self._pool.allocations:
-            self._pool_due = (self._pool.allocations, now + _IDLE_POOL_SECONDS)
-        elif due <= now:
+        if self._pool_due <= now:
+            self._pool_due = now + _IDLE_POOL_SECONDS
             self._pool.trim()
-        return _IDLE_POOL_SECONDS / 2
+        return self._pool_due - now
 
     def _receive(self, message: Message, callback: Callback) -> None:
         match message:
@@ -202,12 +200,13 @@ class Engine:
         for _, callback in session.jobs:
             callback(_CLOSED)
 
-    def _reclaim(self, needed: int) -> None:
+    def _reclaim(self, needed: int, asker: Account) -> None:
         """End lapsed sessions, longest silent first, but only if that can make enough room."""
         holders = [
             (name, held)
             for name in self._lapsed
             if (held := self._sessions[name].interpreter.table.account.bytes_in_use)
+            and self._sessions[name].interpreter.table.account is not asker
             and not self._sessions[name].jobs
             and not self._sessions[name].interpreter.planner.run
         ]

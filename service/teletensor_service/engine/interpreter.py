@@ -16,7 +16,7 @@ from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import dense
 from teletensor_proto.ops import OPS, Call, Effect, find_op
 
-from ..backends.interface import Array
+from ..backends.interface import Array, Verdict
 from . import transfers
 from .indices import check_indices
 from .marks import Check, Failure, InheritedError, Marks, Origin, merged, require_passed
@@ -44,6 +44,12 @@ def _is_well_formed(instruction: Any) -> bool:
         case (str(), tuple(outputs), tuple(), dict() | None, int() | None):
             return all(type(output) is int for output in outputs)
     return False
+
+
+def _is_large_and_shared(target: Handle) -> bool:
+    """Then even a write of one element copies it all."""
+    buffer = target.storage.buffer
+    return buffer is not None and buffer.owners > 1 and buffer.nbytes >= _QUICK_WORK
 
 
 class _NotQuickError(Exception):
@@ -99,8 +105,8 @@ class Interpreter:
         if op is None:
             self._transfer(name, outputs, references, attrs, site)
             return
-        if len(outputs) != op.results:
-            raise ArgumentError(f"has {op.results} outputs, but {len(outputs)} ids were given")
+        if len(outputs) != op.results or (op.results > 1 and len(set(outputs)) < op.results):
+            raise ArgumentError(f"has {op.results} outputs, but {len(set(outputs))} ids were given")
 
         operands: list[Any] = []
         kinds: list[Any] = []
@@ -127,7 +133,7 @@ class Interpreter:
             handles[outputs[0]] = Handle(operands[0].storage, call.outputs[0])
             return
 
-        if self.quick_only and call.work >= _QUICK_WORK:
+        if self.quick_only and (call.work >= _QUICK_WORK or (op.writes and _is_large_and_shared(operands[0]))):
             raise _NotQuickError
         self._bound_work(call)
         operands = [
@@ -149,9 +155,14 @@ class Interpreter:
         if call.effect is _ELEMENTWISE and call.outputs[0].size < planner.fuse_from:
             results = [self._small_elementwise(call, operands, references, () if marked else freed)]
         else:
-            results = list(map(Handle, self._produce(call, operands, origin), call.outputs))
+            storages, verdict = self._produce(call, operands, origin)
+            results = list(map(Handle, storages, call.outputs))
+            if verdict is not None:
+                checks += (Check(verdict, origin),)
+                if self.job_checks is not None:
+                    self.job_checks.append(checks[-1])
+        results[-1].storage.bounds = results[-1].storage.bounds or call.bounds
         for output, result in zip(outputs, results, strict=True):
-            result.storage.bounds = result.storage.bounds or call.bounds
             if checks and result.storage.marks is None:
                 result.storage.marks = Marks(checks=checks)
             handles[output] = result
@@ -201,25 +212,26 @@ class Interpreter:
                 raise
         return result
 
-    def _produce(self, call: Call, operands: list[Any], origin: Origin) -> list[Storage]:
+    def _produce(self, call: Call, operands: list[Any], origin: Origin) -> tuple[list[Storage], Verdict | None]:
         if call.effect is _ELEMENTWISE:
-            return [self.planner.defer(call, operands, origin)]
+            return [self.planner.defer(call, operands, origin)], None
         if call.effect is Effect.REDUCE:
-            return [self.planner.reduce(call, operands[0], origin)]
+            return [self.planner.reduce(call, operands[0], origin)], None
         if call.effect is Effect.CLONE and operands[0].fills_buffer():
-            return [self.table.share(operands[0])]
-        buffers = []
+            return [self.table.share(operands[0])], None
+        buffers, verdict = [], None
         try:
             for spec in call.outputs:
                 buffers.append(self.table.allocate(spec))
-            if any(spec.size for spec in call.outputs):
-                outputs = [buffer.view(spec) for buffer, spec in zip(buffers, call.outputs, strict=True)]
-                self._launch(call, outputs + [each.array() if type(each) is Handle else each for each in operands])
+            if call.runs_when_empty or any(spec.size for spec in call.outputs):
+                arrays = [buffer.view(spec) for buffer, spec in zip(buffers, call.outputs, strict=True)]
+                arrays += [each.array() if type(each) is Handle else each for each in operands]
+                verdict = self._launch(call, arrays)
         except BaseException:
             for buffer in buffers:
                 self.table.release_buffer(buffer)
             raise
-        return list(map(Storage, buffers))
+        return list(map(Storage, buffers)), verdict
 
     def _write(self, call: Call, operands: list[Any], origin: Origin) -> None:
         target, *sources = operands
@@ -244,10 +256,10 @@ class Interpreter:
             with self.table.writing(target, replaces=call.effect is Effect.ASSIGN) as written:
                 self._launch(call, [written, *arrays])
 
-    def _launch(self, call: Call, arrays: list[Array]) -> None:
+    def _launch(self, call: Call, arrays: list[Array]) -> Verdict | None:
         self.table.account.kernels += 1
         with self.table.scratch() as scratch:
-            self._backend.kernels[call.kernel](self._backend, scratch, *arrays, **call.kernel_args)
+            return self._backend.kernels[call.kernel](self._backend, scratch, *arrays, **call.kernel_args)
 
     def _transfer(self, name: Any, outputs: Any, operands: Any, attrs: Any, site: Any) -> None:
         table = self.table

@@ -7,6 +7,7 @@ import numpy as np
 
 from teletensor_proto.errors import OutOfMemoryError
 from teletensor_proto.layout import dense
+from teletensor_proto.ops.reduction import OF_NOTHING
 
 from ..backends.graph import Graph
 from ..backends.interface import Array, Plan
@@ -104,5 +105,5 @@ class Launch:
         shape = tuple(1 if axis in reduced.axes else length for axis, length in enumerate(self._run.shape))
         self._outputs.append(storage.buffer.view(dense(shape, spec.dtype, spec.device)))
         if 0 in self._run.shape and spec.size:
-            of_nothing = np.nan if reduced.reduction.kernel == "mean" else 0
-            self._table.pool.backend.copy(self._outputs[-1], np.array(of_nothing, spec.dtype))
+            of_nothing = np.array(OF_NOTHING[reduced.reduction.kernel], spec.dtype)
+            self._table.pool.backend.copy(self._outputs[-1], of_nothing)

@@ -85,23 +85,23 @@ class Check:
 
 
 class FailedWrites:
-    """Errors of writes that the client has not seen since. A line that fails again and again counts once."""
+    """Errors of writes that the client has not seen since. A line that keeps failing on one target counts once."""
 
     __slots__ = ("_entries",)
 
     def __init__(self) -> None:
-        self._entries: dict[Origin, tuple[Failure, int]] = {}
+        self._entries: dict[tuple[Origin, Marks | None], tuple[Failure, int]] = {}
 
-    def add(self, failure: Failure) -> None:
-        self._entries[failure.origin] = (failure, failure.times_raised)
+    def add(self, failure: Failure, target: "Marks | None" = None) -> None:
+        self._entries[failure.origin, target] = (failure, failure.times_raised)
         if len(self._entries) > _MAX_FAILED_WRITES:
             del self._entries[next(iter(self._entries))]
 
     def first_unraised(self) -> Failure | None:
-        for origin, (failure, times_raised) in list(self._entries.items()):
+        for key, (failure, times_raised) in list(self._entries.items()):
             if failure.times_raised == times_raised:
                 return failure
-            del self._entries[origin]
+            del self._entries[key]
         return None
 
 

@@ -28,7 +28,7 @@ class Account:
 class Buffer:
     """Memory that `owners` storages share until one of them is written."""
 
-    __slots__ = ("_array", "_backend", "_memory", "_spec", "capacity", "nbytes", "owners")
+    __slots__ = ("_array", "_backend", "_memory", "_spec", "capacity", "nbytes", "owners", "period")
 
     def __init__(self, backend: Backend, capacity: int) -> None:
         self._backend = backend
@@ -38,6 +38,8 @@ class Buffer:
         self.capacity = capacity
         self.nbytes = 0
         self.owners = 0
+        # The pool's period in which it last became idle.
+        self.period = 0
 
     def view(self, spec: Spec) -> Array:
         # Most buffers are only ever seen in one layout, even across their lives in the pool.
@@ -48,15 +50,15 @@ class Buffer:
 
 
 class Pool:
-    """`reclaim(n)` is called when n more bytes are needed than the limit leaves, and may free buffers."""
+    """`reclaim(n, account)` may free others' buffers when an account needs n more bytes than the limit leaves."""
 
-    def __init__(self, backend: Backend, limit: int, reclaim: Callable[[int], None]) -> None:
+    def __init__(self, backend: Backend, limit: int, reclaim: Callable[[int, Account], None]) -> None:
         self.backend = backend
         self.limit = limit
         self.bytes_in_use = 0
         self.peak_bytes = 0
         self.idle_bytes = 0
-        self.allocations = 0
+        self._period = 0
         self._reclaim = reclaim
         self._recent_peak = 0
         self._idle: dict[int, list[Buffer]] = {}
@@ -68,10 +70,9 @@ class Pool:
     def acquire(self, nbytes: int, account: Account) -> Buffer:
         """A buffer with one owner and arbitrary contents."""
         capacity = -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
-        buffer = self._take_idle(capacity) if capacity in self._idle else self._allocate(capacity)
+        buffer = self._take_idle(capacity) if capacity in self._idle else self._allocate(capacity, account)
         buffer.nbytes = nbytes
         buffer.owners = 1
-        self.allocations += 1
         self.bytes_in_use += capacity
         if self.bytes_in_use > self._recent_peak:
             self._recent_peak = self.bytes_in_use
@@ -88,12 +89,16 @@ class Pool:
             account.bytes_in_use -= buffer.nbytes
             self.bytes_in_use -= buffer.capacity
             self.idle_bytes += buffer.capacity
+            buffer.period = self._period
             self._idle.setdefault(buffer.capacity, []).append(buffer)
 
     def trim(self) -> None:
-        """Give all idle memory back to the system."""
-        self._shrink_to(0)
-        self._recent_peak = self.bytes_in_use
+        """Give back to the system what has been idle since before the last call."""
+        recent = {size: [each for each in idle if each.period == self._period] for size, idle in self._idle.items()}
+        self._idle = {size: idle for size, idle in recent.items() if idle}
+        self.idle_bytes = sum(size * len(idle) for size, idle in self._idle.items())
+        self._recent_peak = min(self._recent_peak, self.bytes_in_use + self.idle_bytes)
+        self._period += 1
 
     def refusal(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(
@@ -112,9 +117,9 @@ class Pool:
         while self.idle_bytes > idle_bytes:
             self._take_idle(next(iter(self._idle)))
 
-    def _allocate(self, capacity: int) -> Buffer:
+    def _allocate(self, capacity: int, account: Account) -> Buffer:
         if capacity > self.available:
-            self._reclaim(capacity - self.available)
+            self._reclaim(capacity - self.available, account)
         if capacity > self.available:
             raise self.refusal(capacity)
         self._shrink_to(min(self.available - capacity, max(self._recent_peak, _IDLE_ALLOWANCE)))
@@ -122,8 +127,8 @@ class Pool:
             return Buffer(self.backend, capacity)
         except MemoryError:
             # Another process may hold part of the device, so the limit was not what ran out.
-            self._reclaim(capacity)
-            self.trim()
+            self._reclaim(capacity, account)
+            self._shrink_to(0)
         try:
             return Buffer(self.backend, capacity)
         except MemoryError:

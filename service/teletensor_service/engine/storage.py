@@ -158,5 +158,5 @@ class HandleTable:
         if target is not None:
             target.storage.marks = target.storage.marks or Marks()
             target.storage.marks.writes.add(failure)
-        self.failed_writes.add(failure)
+        self.failed_writes.add(failure, target.storage.marks if target else None)
         self.first_failure = self.first_failure or failure

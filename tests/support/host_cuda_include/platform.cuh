@@ -22,8 +22,14 @@ OF_ONE(fabs) OF_ONE(floor) OF_ONE(ceil) OF_ONE(trunc) OF_ONE(rint) OF_ONE(sqrt) 
 OF_ONE(exp) OF_ONE(expm1) OF_ONE(log) OF_ONE(log1p) OF_ONE(log2) OF_ONE(log10)
 OF_ONE(sin) OF_ONE(cos) OF_ONE(tan) OF_ONE(asin) OF_ONE(acos) OF_ONE(atan)
 OF_ONE(sinh) OF_ONE(cosh) OF_ONE(tanh) OF_ONE(asinh) OF_ONE(acosh) OF_ONE(atanh)
-OF_TWO(atan2) OF_TWO(copysign) OF_TWO(fmod) OF_TWO(hypot) OF_TWO(pow)
+OF_TWO(atan2) OF_TWO(fmod) OF_TWO(hypot) OF_TWO(pow)
 #define memcpy __builtin_memcpy
+#define frexp __builtin_frexp
+#define frexpf __builtin_frexpf
+#define ldexp __builtin_ldexp
+#define ldexpf __builtin_ldexpf
+
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 
 #ifdef __aarch64__
 using HostHalf = __fp16;

@@ -3,14 +3,14 @@
 from importlib import metadata
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 
 from teletensor_proto.errors import UnavailableError
 
 from ...sessions import Registry
 from ..calls import TensorCalls
 from . import models, op_routes, openapi, problems, session_routes, tensor_routes
-from .dependencies import calls_of
+from .dependencies import calls_of, refuse_unknown_query
 
 _router = APIRouter(tags=["server"])
 
@@ -42,6 +42,9 @@ def create_app(registry: Registry) -> FastAPI:
         version=metadata.version("teletensor"),
         responses=openapi.PROBLEMS,
         redoc_url=None,
+        # curl shows a redirect as silence.
+        redirect_slashes=False,
+        dependencies=[Depends(refuse_unknown_query)],
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.calls = TensorCalls(registry)

@@ -112,6 +112,12 @@ def _parse_json(body: bytearray) -> Any:
         raise MalformedError(f"the body is not valid JSON: {error}") from None
 
 
+_CAUSES = {
+    "extra_forbidden": "there is no such field (an op's options go in kwargs)",
+    "model_type": 'expected an object, such as {"data": [1, 2]} or {"tensor": ID} for an input',
+}
+
+
 def _validated(value: Any, model: type[Document]) -> Document:
     if not isinstance(value, dict):
         raise ArgumentError(f"the body must be an object with {', '.join(model.model_fields)}, not {shown(value)}")
@@ -119,7 +125,7 @@ def _validated(value: Any, model: type[Document]) -> Document:
         return model.model_validate(value)
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
-        cause = "there is no such field" if first["type"] == "extra_forbidden" else first["msg"]
+        cause = _CAUSES.get(first["type"], first["msg"])
         raise ArgumentError(f"{shown('.'.join(map(str, first['loc'])))}: {cause}") from None
 
 

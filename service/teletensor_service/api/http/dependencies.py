@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Header, Request
 
 from teletensor_proto import wire
+from teletensor_proto.errors import ArgumentError, shown
 
 from ..calls import TensorCalls
 
@@ -17,3 +18,15 @@ SessionId = Annotated[
 def calls_of(request: Request) -> TensorCalls:
     calls: TensorCalls = request.app.state.calls
     return calls
+
+
+async def refuse_unknown_query(request: Request) -> None:
+    """A mistyped `ttl_seconds` that was ignored would keep a tensor for good."""
+    if not request.scope["query_string"] or not request.url.path.startswith("/v1/"):
+        return
+    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+    for name in request.query_params:
+        if name not in known:
+            raise ArgumentError(
+                f"there is no query parameter {shown(name)}; this route takes {', '.join(known) or 'none'}"
+            )

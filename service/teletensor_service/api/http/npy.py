@@ -37,7 +37,9 @@ async def open_npy(pieces: AsyncIterator[bytes], device: str) -> NpyStream:
             read_header = npy_format.read_array_header_1_0 if first_version else npy_format.read_array_header_2_0
             shape, fortran_order, stored = read_header(file)
     except Exception as error:  # the parser lets the errors of Python's own tokenizer through
-        raise MalformedError(f"the body is not a .npy file: {str(error)[:200]}") from None
+        raise MalformedError(
+            f"the body is not a .npy file: {str(error)[:200]} (curl needs --data-binary, not -d)"
+        ) from None
     spec = dense(integers(shape), dtypes.as_dtype(stored), device)
     return NpyStream(spec, fortran_order, _native(file.read(), pieces, stored))
 

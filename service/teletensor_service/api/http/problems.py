@@ -53,6 +53,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             detail = error.detail
             if error.status_code in (404, 405):
                 detail = f"there is no route {request.method} {shown(request.url.path)}; /docs lists them"
+            if error.status_code == 405 and error.headers:
+                detail += f". This path takes {error.headers['Allow']}"
             return _problem(error.status_code, code, detail, error.headers)
         case ClientDisconnect():
             return _problem(400, errors.MalformedError.code, "the request ended before its body did")

@@ -5,7 +5,7 @@ import mmap
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType, Kind
@@ -16,7 +16,8 @@ from teletensor_proto.wire import Bytes
 from .. import portable
 from ..graph import Graph
 from ..interface import Kernel, Scratch
-from . import indexing, machine, matmul, reduce, rows
+from ..routines import ROUTINES
+from . import fft, indexing, linalg, machine, matmul, random, reduce, rows, scan, sorting
 from .blocks import BLOCK_ELEMENTS, Blocks, Workers, ignore_float_errors
 from .elementwise import Loop
 from .fused import BlockedPlan, direct_loop
@@ -46,6 +47,20 @@ KERNELS: dict[str, Kernel] = {
     "arange": _arange,
     "index": indexing.index,
     "index_assign": indexing.index_assign,
+    "index_add": indexing.index_add,
+    "nonzero": indexing.nonzero,
+    "cumulative_sum": scan.running_kernel(np.add),
+    "cumulative_prod": scan.running_kernel(np.multiply),
+    "sort": sorting.sort,
+    "argsort": sorting.argsort,
+    "topk": sorting.topk,
+    "searchsorted": sorting.searchsorted,
+    "random_uniform": random.uniform,
+    "random_normal": random.normal,
+    "random_integers": random.integers,
+    **{name: fft.transform_kernel(name) for name in ("fftn", "ifftn", "rfftn", "irfftn")},
+    **{name: linalg.factorization_kernel(name) for name in ROUTINES},
+    "solve": linalg.solve,
     "argmax": reduce.position_kernel(np.argmax),
     "argmin": reduce.position_kernel(np.argmin),
     "matmul": matmul.matmul,
@@ -65,10 +80,12 @@ class CpuBackend:
         self.workers = Workers(threads or machine.usable_cores())
         self.description = f"{self.workers.count} threads"
         self.work_per_second = 1e9 * self.workers.count
+        # Not in `attach`: this walks the loaded libraries, which deadlocks if another thread is importing one.
+        self._libraries = ThreadpoolController()
 
     def attach(self) -> None:
         ignore_float_errors()
-        threadpool_limits(self.workers.count, user_api="blas")
+        self._libraries.limit(limits=self.workers.count, user_api="blas")
 
     def default_memory_limit(self) -> int:
         return int(machine.usable_memory() * _SHARE_OF_MEMORY)

@@ -9,11 +9,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from teletensor_proto.dtypes import UINT8
 from teletensor_proto.layout import Shape
+
+from ..interface import Scratch
 
 # Smaller blocks stay in a nearer cache, but then threads spend their time handing over the GIL.
 # Reductions add block by block, so changing this changes their rounding.
 BLOCK_ELEMENTS = 1 << 18
+# A thread's temporaries for one block are not counted against the memory limit.
+_UNCHARGED_BYTES = 16 << 20
 
 Block: TypeAlias = tuple[slice | EllipsisType, ...]
 
@@ -25,8 +30,8 @@ class Blocks:
     `whole` trailing axes are never cut.
     """
 
-    def __init__(self, shape: Shape, whole: int = 0) -> None:
-        elements = BLOCK_ELEMENTS
+    def __init__(self, shape: Shape, whole: int = 0, elements: int | None = None) -> None:
+        elements = elements or BLOCK_ELEMENTS
         self._length = self._step = 1
         self.grid: Shape = ()
         self.largest = math.prod(shape)
@@ -97,3 +102,9 @@ class Workers:
             wait(others)
         for other in others:
             other.result()
+
+
+def reserve(scratch: Scratch, nbytes: int) -> None:
+    """Charge what a library is about to allocate by itself. The pages that stand for it are never touched."""
+    if nbytes > _UNCHARGED_BYTES:
+        scratch((nbytes,), UINT8)

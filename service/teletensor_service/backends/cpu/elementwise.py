@@ -41,7 +41,8 @@ _UFUNCS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite"),
     *("logical_and", "logical_or", "logical_xor", "logical_not"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"),
+    *("hypot", "logaddexp", "copysign", "nextafter", "signbit", "conj"),
 )
 
 LOOPS: dict[str, Loop] = {
@@ -49,6 +50,8 @@ LOOPS: dict[str, Loop] = {
     "maximum": _with_keyword_out(np.maximum),
     "minimum": _with_keyword_out(np.minimum),
     "round": np.rint,
+    "real": lambda x, out: np.copyto(out, x.real),
+    "imag": lambda x, out: np.copyto(out, x.imag),
     "where": _where,
     "erf": special.erf,
     "gelu": special.gelu,
@@ -58,8 +61,10 @@ LOOPS: dict[str, Loop] = {
 
 _INTEGER_LOOPS: dict[str, Loop] = {
     "pow": _integer_pow,
+    "signbit": lambda x, out: np.less(x, 0, out),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), np.positive),
 }
+_IN_OWN_DTYPE = {CAST, "where", "nextafter", "real", "imag"}
 _NO_HALF_LOOP = {"erf", "gelu", "gelu_tanh"}
 
 
@@ -76,7 +81,7 @@ def _through_copy(loop: Loop, wide: DType, result: DType) -> Loop:
 def find_loop(kernel: str, argument: DType, result: DType) -> Loop:
     loop = LOOPS[kernel]
     kind = dtypes.kind_of(argument)
-    if kernel in (CAST, "where"):
+    if kernel in _IN_OWN_DTYPE:
         return loop
     if kind is Kind.INTEGER:
         return _INTEGER_LOOPS.get(kernel, loop)

@@ -3,13 +3,15 @@
 NumPy allocates the whole selection, and an intp copy of each index, so both go a block at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from teletensor_proto.dtypes import BOOL, FLOAT32, is_half
 from teletensor_proto.hostdata import HostArray, cast
 from teletensor_proto.layout import Shape
+from teletensor_proto.ops.indexing import miscounted
 
 from ..interface import Scratch
 from .blocks import Block, Blocks
@@ -57,9 +59,43 @@ def index_assign(
     *indices: HostArray,
     axis: int,
 ) -> None:
+    for key, values in _in_order(target, value, indices, axis):
+        target[key] = values
+
+
+def index_add(
+    backend: "CpuBackend",
+    scratch: Scratch,
+    target: HostArray,
+    value: HostArray,
+    *indices: HostArray,
+    axis: int,
+) -> None:
+    # Half precision would stop counting at 256 or 2,048.
+    totals = backend.contiguous(target, FLOAT32, scratch) if is_half(target.dtype) else target
+    for key, values in _in_order(target, value, indices, axis):
+        np.add.at(totals, key, cast(values, totals.dtype))
+    if totals is not target:
+        backend.copy(target, totals)
+
+
+def _in_order(
+    target: HostArray, value: HostArray, indices: Sequence[HostArray], axis: int
+) -> Iterator[tuple[tuple[Any, ...], HostArray]]:
+    """Keys and values for one thread, and contiguous, so that NumPy takes repeated places in C order."""
     selection = _Selection(target, indices, axis)
     values = np.broadcast_to(value, selection.shape)
-    # One thread and contiguous operands, so that NumPy writes in C order and the last repeat wins.
     for block in Blocks(selection.shape):
         key = [np.array(item, order="C") if isinstance(item, np.ndarray) else item for item in selection.key(block)]
-        target[tuple(key)] = cast(values[block], target.dtype)
+        yield tuple(key), cast(values[block], target.dtype)
+
+
+def nonzero(backend: "CpuBackend", scratch: Scratch, out: HostArray, x: HostArray) -> None:
+    found = passed = 0
+    for block in Blocks(x.shape):
+        positions = np.flatnonzero(cast(x[block], BOOL))
+        room = out[found : found + positions.size]
+        np.add(positions[: room.size], passed, room)
+        found, passed = found + positions.size, passed + x[block].size
+    if found != out.size:
+        raise miscounted(found, out.size)

@@ -1,5 +1,7 @@
 """Matrix products through BLAS."""
 
+import itertools
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -7,21 +9,44 @@ import numpy as np
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
 from teletensor_proto.hostdata import HostArray
+from teletensor_proto.layout import Shape
 
 from ..interface import Scratch
+from .blocks import Blocks
 
 if TYPE_CHECKING:
     from .backend import CpuBackend
 
 
-def _for_blas(backend: "CpuBackend", x: HostArray, dtype: DType, scratch: Scratch) -> HostArray:
-    """`x`, copied only if BLAS cannot read it as it is. NumPy would make the copy outside the memory limit."""
+# A product whose operands would need copies larger than this is cut into tiles, and copied a tile at a time.
+TILE_ELEMENTS = 1 << 22
+
+
+def _orders(x: HostArray) -> tuple[bool, bool]:
+    """Whether BLAS can read it by rows, and whether by columns."""
     (rows, columns), (row_step, column_step), size = x.shape[-2:], x.strides[-2:], x.itemsize
     by_rows = (column_step == size or columns == 1) and (row_step >= columns * size or rows == 1)
     by_columns = (row_step == size or rows == 1) and (column_step >= rows * size or columns == 1)
+    return by_rows, by_columns
+
+
+def _distinct(x: HostArray) -> HostArray:
+    """With each broadcast matrix once."""
+    return x[tuple(slice(None) if step else slice(1) for step in x.strides[:-2])]
+
+
+def _copied_elements(x: HostArray, dtype: DType) -> int:
+    if x.dtype == dtype and any(_orders(x)):
+        return 0
+    return _distinct(x).size
+
+
+def _for_blas(backend: "CpuBackend", x: HostArray, dtype: DType, scratch: Scratch) -> HostArray:
+    """`x`, copied only if BLAS cannot read it as it is. NumPy would make the copy outside the memory limit."""
+    by_rows, by_columns = _orders(x)
     if x.dtype == dtype and (by_rows or by_columns):
         return x
-    distinct = x[tuple(slice(None) if step else slice(1) for step in x.strides[:-2])]
+    distinct = _distinct(x)
     # A transposed matrix stays transposed, since copying across its rows is several times slower.
     if by_columns and not by_rows:
         copied = backend.contiguous(distinct.mT, dtype, scratch).mT
@@ -38,10 +63,62 @@ def matmul(backend: "CpuBackend", scratch: Scratch, out: HostArray, x1: HostArra
         x2, out = x2[:, None], out[..., None]
     if x1.ndim == 1:
         x1, out = x1[None], out[..., None, :]
-    # NumPy's half-precision loop is about 60 times slower than casting and calling BLAS.
     wide = dtypes.widened(out.dtype)
-    if wide != out.dtype:
-        x1, x2 = (x if x.dtype == out.dtype else backend.contiguous(x, out.dtype, scratch) for x in (x1, x2))
+    if max(_copied_elements(x, wide) for x in (x1, x2, out)) <= TILE_ELEMENTS:
+        _product(backend, scratch, out, x1, x2, out.dtype)
+    else:
+        x1, x2 = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (x1, x2))
+        _tiled(backend, _ReusedScratch(scratch), out, x1, x2)
+
+
+class _ReusedScratch:
+    """Hands out the same space again from where `taken` is set back to, so that each tile reuses the last one's."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._held: list[HostArray] = []
+        self.taken = 0
+
+    def __call__(self, shape: Shape, dtype: DType) -> HostArray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self.taken == len(self._held) or self._held[self.taken].size < nbytes:
+            self._held.insert(self.taken, self._scratch((nbytes,), dtypes.UINT8))
+        self.taken += 1
+        return self._held[self.taken - 1][:nbytes].view(dtype).reshape(shape)
+
+
+def _tiled(backend: "CpuBackend", scratch: _ReusedScratch, out: HostArray, x1: HostArray, x2: HostArray) -> None:
+    """The operands have the result's batch shape."""
+    tile = [x1.shape[-2], x1.shape[-1], x2.shape[-1]]
+    while math.prod(sorted(tile)[1:]) > TILE_ELEMENTS:
+        tile[tile.index(max(tile))] = -(-max(tile) // 2)
+    lengths = (*x1.shape[-2:], x2.shape[-1])
+    rows, inners, columns = (
+        [slice(start, start + step) for start in range(0, length, step)]
+        for length, step in zip(lengths, tile, strict=True)
+    )
+    batches = Blocks((*out.shape[:-2], math.prod(sorted(tile)[1:])), whole=1, elements=TILE_ELEMENTS)
+    for batch, row, column in itertools.product(batches, rows, columns):
+        target = out[batch][..., row, column]
+        scratch.taken = 0
+        total = scratch(target.shape, dtypes.widened(out.dtype))
+        for inner in inners:
+            scratch.taken = 1
+            part = scratch(total.shape, total.dtype) if inner.start else total
+            _product(backend, scratch, part, x1[batch][..., row, inner], x2[batch][..., inner, column], out.dtype)
+            if inner.start:
+                total += part
+        backend.copy(target, total)
+
+
+def _product(
+    backend: "CpuBackend", scratch: Scratch, out: HostArray, x1: HostArray, x2: HostArray, dtype: DType
+) -> None:
+    """The product of operands rounded to `dtype`, into a contiguous array."""
+    # NumPy's half-precision loop is about 60 times slower than casting and calling BLAS.
+    wide = dtypes.widened(dtype)
+    if wide != dtype:
+        x1, x2 = (x if x.dtype == dtype else backend.contiguous(x, dtype, scratch) for x in (x1, x2))
     x1, x2 = (_for_blas(backend, x, wide, scratch) for x in (x1, x2))
     if x2.ndim == 2 and x1.flags.c_contiguous:
         # One large product is faster than one for each matrix of the batch.

@@ -17,7 +17,15 @@ from .blocks import Block, Blocks, Workers, unravel
 if TYPE_CHECKING:
     from .backend import CpuBackend
 
-_COMBINE: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_COMBINE: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "mean": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "all": np.logical_and,
+    "any": np.logical_or,
+}
 # A reduction with few independent results is split into about this many tasks, however many threads there are.
 _TASKS = 16
 

@@ -56,6 +56,9 @@ class DeviceArray:
     def broadcast_to(self, shape: Shape) -> "DeviceArray":
         return self.with_layout(shape, broadcast_strides(self.shape, self.strides, shape))
 
+    def along(self, axis: int, item: int | slice) -> "DeviceArray":
+        return self[(*(slice(None),) * axis, item)]
+
     def matrix_transpose(self) -> "DeviceArray":
         shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (self.shape, self.strides))
         return self.with_layout(shape, strides)

@@ -14,12 +14,13 @@ from teletensor_proto.wire import Bytes
 from .. import portable
 from ..graph import INPUT, SCALAR, Graph, Node, Reduction, copy_graph
 from ..interface import Array, Kernel, Plan, Scratch
-from . import indexing, matmul, rows, walk
+from ..routines import ROUTINES
+from . import fft, indexing, linalg, matmul, random, rows, scan, sorting, walk
 from .array import DeviceArray
 from .driver import DeviceMemory, Driver
-from .extremes import Extremes
 from .fused import ElementwisePlan, ReductionPlan
 from .program import KernelCache, Program, blocks_for, instance
+from .slots import Slots
 
 # The rest is for loaded kernels, cuBLAS's workspace and what cudaMalloc loses to rounding.
 _SHARE_OF_MEMORY = 0.9
@@ -45,6 +46,20 @@ KERNELS: dict[str, Kernel] = {
     "arange": _arange,
     "index": indexing.index,
     "index_assign": indexing.index_assign,
+    "index_add": indexing.index_add,
+    "nonzero": scan.nonzero,
+    "cumulative_sum": scan.running_kernel("RunningSum", 0),
+    "cumulative_prod": scan.running_kernel("Product", 1),
+    "sort": sorting.sort,
+    "argsort": sorting.argsort,
+    "topk": sorting.topk,
+    "searchsorted": sorting.searchsorted,
+    "random_uniform": random.uniform,
+    "random_normal": random.normal,
+    "random_integers": random.integers,
+    **{name: linalg.factorization_kernel(name) for name in ROUTINES},
+    "solve": linalg.solve,
+    **{name: fft.transform_kernel(name) for name in ("fftn", "ifftn", "rfftn", "irfftn")},
     "argmax": rows.position_kernel("argmax"),
     "argmin": rows.position_kernel("argmin"),
     "matmul": matmul.matmul,
@@ -68,7 +83,7 @@ class CudaBackend:
         self.cache = KernelCache(driver)
         # The engine caches its plans; this is for those behind copies and kernels.
         self._plans = functools.lru_cache(_CACHED_PLANS)(self._new_plan)
-        self._extremes = Extremes()
+        self.slots = Slots(driver)
 
     def attach(self) -> None:
         self.driver.attach()
@@ -133,7 +148,10 @@ class CudaBackend:
         return run
 
     def extremes(self, indices: DeviceArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
-        return self._extremes.start(self, indices, scratch)
+        pair, fetch = self.slots.take(indices.dtype)
+        for at, kernel in enumerate(("min", "max")):
+            self.reduce(kernel, pair[at], indices, tuple(range(indices.ndim)), scratch)
+        return fetch
 
     def wait(self) -> None:
         self.driver.synchronize()

@@ -18,8 +18,12 @@ FUNCTIONS = frozenset(
         *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
         *("isnan", "isinf", "isfinite", "logical_and", "logical_or", "logical_xor", "logical_not"),
         *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "where"),
+        *("bitwise_left_shift", "bitwise_right_shift", "conj", "real", "imag"),
+        *("hypot", "logaddexp", "copysign", "nextafter", "signbit"),
     }
 )
+# They work on bits, so half precision is not widened for them.
+_IN_OWN_DTYPE = frozenset({"copysign", "nextafter", "signbit"})
 
 
 def array_count(graph: Graph) -> int:
@@ -75,4 +79,5 @@ def _computed(node: Node) -> str:
         return f"v{node.args[0]:d}"
     if node.kernel not in FUNCTIONS:
         raise ValueError(f"there is no CUDA kernel for {node.kernel!r}")
-    return f"op::{node.kernel}({', '.join(f'widen(v{arg:d})' for arg in node.args)})"
+    argument = "v{:d}" if node.kernel in _IN_OWN_DTYPE else "widen(v{:d})"
+    return f"op::{node.kernel}({', '.join(map(argument.format, node.args))})"

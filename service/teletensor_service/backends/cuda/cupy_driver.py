@@ -1,17 +1,21 @@
 """The driver for a real GPU, and the only module that calls CuPy.
 
-It uses CuPy's bindings and none of its arrays, so nothing is allocated behind the engine's accounting.
+CuPy's own pool is never used, so nothing is allocated behind the engine's accounting.
 """
 
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
+from teletensor_proto.layout import Shape
 from teletensor_proto.wire import Bytes
 
-from .driver import BLOCK, CudaUnavailableError, DeviceMemory, Gemm, Launcher
+from .driver import BLOCK, CudaUnavailableError, DeviceMemory, Gemm, Launcher, Library
 from .nvrtc import INSTALL_HINT, Compiler
 
 # From CUDA's and cuBLAS's headers; CuPy does not export them all.
@@ -73,7 +77,8 @@ def require_device(ordinal: int, count: int) -> None:
 
 class CupyDriver:
     def __init__(self, ordinal: int) -> None:
-        self._cuda = _import_cupy().cuda
+        self._cupy = _import_cupy()
+        self._cuda = self._cupy.cuda
         self._runtime = self._cuda.runtime
         self._ordinal = ordinal
         require_device(ordinal, _count_devices(self._runtime))
@@ -139,6 +144,35 @@ class CupyDriver:
             factors = np.array([1, 0], dtypes.widened(product.dtype))
             one = factors.ctypes.data
             self._cublas.gemmStridedBatchedEx(self._handle, *cublas_arguments(product, one, one + factors.itemsize))
+
+    @contextlib.contextmanager
+    def library(self, allocate: Callable[[int], DeviceMemory]) -> Iterator[Library]:
+        import cupyx
+
+        def pointer(address: int, nbytes: int, owner: DeviceMemory | None = None) -> Any:
+            return self._cuda.MemoryPointer(self._cuda.UnownedMemory(address, nbytes, owner, self._ordinal), 0)
+
+        def allocator(nbytes: int) -> Any:
+            memory = allocate(nbytes) if nbytes else None
+            return pointer(memory.ptr if memory else 0, nbytes, memory)
+
+        def array_at(address: int, shape: Shape, dtype: DType) -> Any:
+            return self._cupy.ndarray(shape, dtype, pointer(address, math.prod(shape) * dtype.itemsize))
+
+        with self._stream, self._cuda.using_allocator(allocator), cupyx.errstate(linalg="raise"):
+            try:
+                yield Library(self._cupy, array_at)
+            finally:
+                self._drop_plans_that_hold_memory()
+
+    def _drop_plans_that_hold_memory(self) -> None:
+        """A cached FFT plan would go on using its work area after that has become some tensor."""
+        plans = self._cupy.fft.config.get_plan_cache()
+        if plans.get_curr_memsize():
+            try:
+                self.synchronize()
+            finally:
+                plans.clear()
 
     def synchronize(self) -> None:
         self._stream.synchronize()

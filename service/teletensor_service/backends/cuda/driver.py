@@ -1,8 +1,11 @@
 """All that the backend asks of a GPU. Work runs in the order in which it is given."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 from teletensor_proto.dtypes import DType
+from teletensor_proto.layout import Shape
 from teletensor_proto.wire import Bytes
 
 # Threads in every block of every kernel.
@@ -43,6 +46,14 @@ class Gemm(NamedTuple):
     out: Matrices
 
 
+class Library(NamedTuple):
+    """An array module with NumPy's `linalg` and `fft`, whose arrays are on the device."""
+
+    xp: Any
+    # Gives its array over the contiguous elements at an address, without a copy.
+    array_at: Callable[[int, Shape, DType], Any]
+
+
 class Launcher(Protocol):
     def __call__(self, blocks: int, parameter: bytes) -> None:
         """Start a kernel with the bytes of its one parameter."""
@@ -72,5 +83,11 @@ class Driver(Protocol):
 
     def gemm(self, product: Gemm) -> None:
         """Lengths and row strides fit a signed 32-bit integer."""
+
+    def library(self, allocate: Callable[[int], DeviceMemory]) -> AbstractContextManager[Library]:
+        """Inside the block, the library takes its memory from `allocate`, and raises NumPy's LinAlgError.
+
+        Afterwards it uses none of that memory. Calls may wait for the device.
+        """
 
     def synchronize(self) -> None: ...

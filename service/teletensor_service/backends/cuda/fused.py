@@ -12,9 +12,17 @@ from .array import DeviceArray
 from .program import KernelCache, Program, blocks_for, c_type
 from .walk import Words
 
-_REDUCERS = {"sum": "Sum", "mean": "Mean", "max": "Max", "min": "Min", "argmax": "ArgMax", "argmin": "ArgMin"}
-# Room for any reducer's State.
-_STATE = dtypes.COMPLEX128
+_REDUCERS = {
+    "sum": "Sum",
+    "prod": "Product",
+    "mean": "Mean",
+    "max": "Max",
+    "min": "Min",
+    "any": "Max",
+    "all": "Min",
+    "argmax": "ArgMax",
+    "argmin": "ArgMin",
+}
 _REDUCTION_WORDS = 4
 # A small graph waits for memory, so a thread takes several elements at once. A large one needs its registers.
 _BATCH = 4
@@ -82,7 +90,7 @@ class ReductionPlan:
         words, linear = walk.rows(shape, axes, (*stored, *arrays) or (result,))
         team = teams.arrange(shape, axes)
         parts = team.parts
-        target = scratch((team.rows, parts), _STATE) if parts > 1 else result
+        target = scratch((team.rows, parts), teams.STATE) if parts > 1 else result
         words = (*scalars, *team.words, parts, target.address, *words)
         self._cache.launch(self._programs[linear], team.tiles * parts, words, scratch)
         if parts > 1:

@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from teletensor_proto.dtypes import INT64
-from teletensor_proto.layout import broadcast_shapes
+from teletensor_proto.dtypes import INT64, widened
+from teletensor_proto.layout import Shape, broadcast_shapes, dense_strides
 
 from ..interface import Array, Scratch
-from . import walk
+from . import sorting, walk
 from .array import DeviceArray
 from .program import Program, blocks_for, instance
 from .walk import Words
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
+
+# `CHUNK` in index_add.cuh.
+_CHUNK = 1024
 
 
 class _Selection:
@@ -84,3 +87,56 @@ def index_assign(
     _for_each(backend, scratch, "claim_places", claims, (places,))
     entry = instance("scatter", [target.dtype, value.dtype])
     _for_each(backend, scratch, entry, claims, (selection.origin, value, selection.aligned(places)))
+
+
+def _sorted_points(
+    backend: "CudaBackend", scratch: Scratch, indexed: Shape, points: Shape, indices: Sequence[DeviceArray]
+) -> tuple[DeviceArray, DeviceArray]:
+    """Each point's place, counted in C order over the indexed axes, and the points in the order of their places."""
+    places, order = scratch(points, INT64), scratch((math.prod(points),), INT64)
+    axis_words = tuple(word for axis in zip(indexed, dense_strides(indexed), strict=True) for word in axis)
+    entry = instance("find_places", [array.dtype for array in indices])
+    _for_each(backend, scratch, entry, axis_words, (places, *indices))
+    # Where the low half of a place is all of it, the sort needs half the memory.
+    key = np.dtype(np.uint32) if math.prod(indexed) <= 1 << 32 else INT64
+    keys = DeviceArray(places.memory, places.address, order.shape, order.strides, key)
+    sorting.argsort(backend, scratch, order, keys, axis=0, descending=False)
+    return places, order
+
+
+def index_add(
+    backend: "CudaBackend",
+    scratch: Scratch,
+    target: DeviceArray,
+    value: Array,
+    *indices: DeviceArray,
+    axis: int,
+) -> None:
+    """Atomic additions would round differently from run to run, so each place is summed by one thread."""
+    selection = _Selection(target, indices, axis)
+    if 0 in selection.shape:
+        return
+    indexed, pointed = (range(axis, axis + count) for count in (len(indices), len(selection.points)))
+    value = backend.on_device(value, scratch).broadcast_to(selection.shape)
+    (to_place, target), (to_point, value) = _split(target, indexed), _split(value, pointed)
+    places, order = _sorted_points(backend, scratch, to_place.shape, selection.points, indices)
+    chunks = order.size // _CHUNK
+    sums = scratch((*target.shape[:axis], chunks or 1, *target.shape[axis + 1 :]), widened(target.dtype))
+
+    leading = (places.address, order.address, order.size, sums.strides[axis])
+    leading += walk.in_order(to_place.shape, (to_place,)) + walk.in_order(to_point.shape, (to_point,))
+    most_words = 5 + 2 * walk.most_words(1) + walk.most_words(4)
+    program = Program(("index_add",), instance("index_add", [target.dtype, value.dtype]), most_words)
+    for of_chunks, starts in ((True, order[: chunks * _CHUNK : _CHUNK]), (False, order)):
+        if starts.size:
+            shape = (*target.shape[:axis], starts.size, *target.shape[axis + 1 :])
+            arrays = (target, value, sums.along(axis, slice(1)), selection.aligned(starts))
+            words = (int(of_chunks), *leading, *walk.in_order(shape, arrays))
+            backend.cache.launch(program, blocks_for(math.prod(shape)), words, scratch)
+
+
+def _split(x: DeviceArray, axes: range) -> tuple[DeviceArray, DeviceArray]:
+    """Some consecutive axes of `x` alone, and `x` with one axis of length 1 where they were."""
+    start, stop = axes.start, axes.stop
+    rest = x.with_layout((*x.shape[:start], 1, *x.shape[stop:]), (*x.strides[:start], 0, *x.strides[stop:]))
+    return x.with_layout(x.shape[start:stop], x.strides[start:stop]), rest

@@ -4,10 +4,14 @@ import functools
 import math
 from typing import NamedTuple
 
+from teletensor_proto.dtypes import COMPLEX128
 from teletensor_proto.layout import Shape
 
 from .driver import BLOCK
 from .walk import Words
+
+# Room for any reducer's State.
+STATE = COMPLEX128
 
 _WARP = 32
 # A lane gets at least this many elements, where the row has them, to pay for its part in the barriers.
@@ -36,11 +40,18 @@ class Teams(NamedTuple):
         return -(-self.rows * self.lanes // BLOCK)
 
     @property
+    def per_lane(self) -> int:
+        return -(-self.length // self.lanes)
+
+    @property
+    def busy_parts(self) -> int:
+        """Among how many blocks each row must be shared to keep the GPU busy."""
+        return max(min(_BUSY_BLOCKS // self.tiles, self.per_lane // _LEAST_PER_SPLIT_LANE), 1)
+
+    @property
     def parts(self) -> int:
         """Among how many blocks a reduction shares each row."""
-        per_lane = -(-self.length // self.lanes)
-        for_speed = min(_BUSY_BLOCKS // self.tiles, per_lane // _LEAST_PER_SPLIT_LANE)
-        return max(for_speed, -(-per_lane // _MOST_PER_LANE))
+        return max(self.busy_parts, -(-self.per_lane // _MOST_PER_LANE))
 
 
 @functools.lru_cache(4096)

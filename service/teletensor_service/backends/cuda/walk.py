@@ -41,7 +41,7 @@ def scalar_words(value: HostArray) -> Words:
 
 
 def most_words(arrays: int) -> int:
-    """The most words that `elements` or `rows` gives for this many arrays."""
+    """The most words that `elements`, `in_order` or `rows` gives for this many arrays."""
     return arrays + 4 + (MAX_RANK + 1) * (arrays + 1)
 
 
@@ -64,6 +64,11 @@ def elements(shape: Shape, arrays: Sequence[DeviceArray]) -> Walk:
     """The addresses of arrays that broadcast to `shape`, and a walk that follows the first one's memory."""
     words, linear = _elements(shape, _layouts(arrays))
     return Walk((*[array.address for array in arrays], *words), linear)
+
+
+def in_order(shape: Shape, arrays: Sequence[DeviceArray]) -> Words:
+    """The addresses of arrays that broadcast to `shape`, and a walk in C order."""
+    return (*[array.address for array in arrays], *_walk(_axes(shape, _layouts(arrays)), len(arrays)).words)
 
 
 def rows(shape: Shape, axes: Shape, arrays: Sequence[DeviceArray]) -> Walk:

@@ -8,6 +8,9 @@ template <class T> DEVICE Complex<T> add(Complex<T> a, Complex<T> b) { return {a
 template <class T> DEVICE Complex<T> subtract(Complex<T> a, Complex<T> b) { return {a.re - b.re, a.im - b.im}; }
 template <class T> DEVICE Complex<T> negative(Complex<T> z) { return {-z.re, -z.im}; }
 template <class T> DEVICE Complex<T> round(Complex<T> z) { return {round(z.re), round(z.im)}; }
+template <class T> DEVICE Complex<T> conj(Complex<T> z) { return {z.re, -z.im}; }
+template <class T> DEVICE T real(Complex<T> z) { return z.re; }
+template <class T> DEVICE T imag(Complex<T> z) { return z.im; }
 template <class T> DEVICE T abs(Complex<T> z) { return hypot(z.re, z.im); }
 template <class T> DEVICE bool equal(Complex<T> a, Complex<T> b) { return a.re == b.re && a.im == b.im; }
 template <class T> DEVICE bool not_equal(Complex<T> a, Complex<T> b) { return !equal(a, b); }
@@ -47,7 +50,7 @@ template <class T> DEVICE Complex<T> sign(Complex<T> z) {
 
 // The rest is written for complex128 only; complex64 goes through it and is rounded once.
 
-constexpr double LN2 = 0.69314718055994530942, LN10 = 2.30258509299404568402, HALF_PI = 1.57079632679489661923;
+constexpr double LN10 = 2.30258509299404568402, HALF_PI = 1.57079632679489661923;
 // Between these a square neither overflows nor underflows.
 constexpr double HUGE_PART = 1e150, TINY_PART = 1e-150;
 // exp overflows a little above this.
@@ -83,6 +86,7 @@ DEVICE_CALL complex128 exp(complex128 z) {
 }
 
 DEVICE_CALL complex128 expm1(complex128 z) {
+    if (!isfinite(z.re) || z.re > LARGEST_EXPONENT) return subtract(exp(z), complex128{1, 0});
     return {expm1(z.re) * cos(z.im) - 2 * square(sin(z.im / 2)), exp(z.re) * sin(z.im)};
 }
 

@@ -35,6 +35,16 @@ template <class To, class From> DEVICE To from_bits(From bits) {
     return value;
 }
 
+template <int BYTES> struct Unsigned;
+template <> struct Unsigned<1> { using Type = uint8; };
+template <> struct Unsigned<2> { using Type = uint16; };
+template <> struct Unsigned<4> { using Type = uint32; };
+template <> struct Unsigned<8> { using Type = uint64; };
+template <class T> using Bits = typename Unsigned<sizeof(T)>::Type;
+template <class T> constexpr Bits<T> TOP_BIT = Bits<T>(1ull << (8 * sizeof(T) - 1));
+
+template <class T> DEVICE Bits<T> bits_of(T x) { return from_bits<Bits<T>>(x); }
+
 DEVICE double infinity() { return from_bits<double>(0x7ff0000000000000ull); }
 DEVICE double not_a_number() { return from_bits<double>(0x7ff8000000000000ull); }
 

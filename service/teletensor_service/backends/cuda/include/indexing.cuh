@@ -1,5 +1,5 @@
-// Gather and scatter. A point is one element of the broadcast index arrays, and its place is the byte offset
-// that it selects.
+// Gather and scatter. A point is one element of the broadcast index arrays, and its place is the offset that it
+// selects, in the units of the strides that come with the axes.
 #pragma once
 #include <real.cuh>
 #include <walk.cuh>
@@ -10,7 +10,7 @@ template <class Index> DEVICE int64 offset_along(Words axis, Index index) {
     return uint64(position) < uint64(length) ? position * axis[1] : 0;
 }
 
-// `axes` has a length and a byte stride for each index, and `addresses` says where each is.
+// `axes` has a length and a stride for each index, and `addresses` says where each is.
 template <class Index, class... Others> DEVICE int64 place_of(Words axes, const int64* addresses) {
     int64 offset = offset_along(axes, load<Index>(addresses[0]));
     if constexpr (sizeof...(Others) == 0) return offset;

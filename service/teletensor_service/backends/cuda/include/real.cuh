@@ -4,6 +4,8 @@
 
 namespace op {
 
+constexpr double LN2 = 0.69314718055994530942;
+
 #define LIBRARY_FUNCTION(name, library)                    \
     DEVICE float name(float x) { return ::library##f(x); } \
     DEVICE double name(double x) { return ::library(x); }
@@ -40,7 +42,6 @@ LIBRARY_FUNCTION(erfc, erfc)
     DEVICE double name(double a, double b) { return ::name(a, b); }
 
 LIBRARY_FUNCTION_OF_TWO(atan2)
-LIBRARY_FUNCTION_OF_TWO(copysign)
 LIBRARY_FUNCTION_OF_TWO(fmod)
 LIBRARY_FUNCTION_OF_TWO(hypot)
 
@@ -67,6 +68,9 @@ template <class T> DEVICE T multiply(T a, T b) { return T(wrapping(a) * wrapping
 template <class T> DEVICE T divide(T a, T b) { return a / b; }
 template <class T> DEVICE T negative(T x) { return T(-wrapping(x)); }
 template <class T> DEVICE T positive(T x) { return x; }
+template <class T> DEVICE T conj(T x) { return x; }
+template <class T> DEVICE T real(T x) { return x; }
+template <class T> DEVICE T imag(T) { return 0; }
 template <class T> DEVICE T square(T x) { return multiply(x, x); }
 template <class T> DEVICE T reciprocal(T x) { return 1 / x; }
 template <class T> DEVICE T abs(T integer) { return is_negative(integer) ? negative(integer) : integer; }
@@ -81,6 +85,30 @@ template <class T> DEVICE bool isfinite(T x) { return !isnan(x) && !isinf(x); }
 template <class T> DEVICE T sign(T x) { return isnan(x) ? x : T(int(x > 0) - int(is_negative(x))); }
 template <class T> DEVICE T maximum(T a, T b) { return a > b || isnan(a) ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || isnan(a) ? a : b; }
+
+// These three take the half types as they are: a GPU's conversions drop the sign of a NaN.
+template <class T> DEVICE bool signbit(T x) {
+    if constexpr (is_float<Wide<T>>) return bits_of(x) >= TOP_BIT<T>;
+    else return is_negative(x);
+}
+
+template <class T> DEVICE T copysign(T a, T b) {
+    return from_bits<T>(Bits<T>((bits_of(a) & ~TOP_BIT<T>) | (bits_of(b) & TOP_BIT<T>)));
+}
+
+template <class T> DEVICE T nextafter(T a, T b) {
+    Wide<T> from = widen(a), toward = widen(b);
+    if (isnan(from)) return a;
+    if (isnan(toward) || from == toward) return b;
+    if (from == 0) return copysign(from_bits<T>(Bits<T>(1)), b);
+    bool outward = (from < toward) == (from > 0);
+    return from_bits<T>(Bits<T>(outward ? bits_of(a) + 1 : bits_of(a) - 1));
+}
+
+template <class T> DEVICE T logaddexp(T a, T b) {
+    if (a == b) return a + T(LN2);  // equal infinities have no difference
+    return maximum(a, b) + log1p(exp(-abs(a - b)));
+}
 
 // Whether truncated division, which left `rest`, gave a quotient one above the floor.
 template <class T> DEVICE bool rounded_up(T rest, T divisor) {
@@ -148,6 +176,13 @@ template <class T> DEVICE T bitwise_or(T a, T b) { return T(a | b); }
 template <class T> DEVICE T bitwise_xor(T a, T b) { return T(a ^ b); }
 template <class T> DEVICE T bitwise_invert(T x) { return T(~x); }
 DEVICE bool bitwise_invert(bool x) { return !x; }
+
+// C++ leaves these counts undefined.
+template <class T> DEVICE bool shifts_all_out(T count) { return uint64(count) >= 8 * sizeof(T); }
+template <class T> DEVICE T bitwise_left_shift(T a, T b) { return shifts_all_out(b) ? T(0) : T(wrapping(a) << b); }
+template <class T> DEVICE T bitwise_right_shift(T a, T b) {
+    return shifts_all_out(b) ? T(-int(is_negative(a))) : T(a >> b);
+}
 
 template <class T> DEVICE T where(bool condition, T a, T b) { return condition ? a : b; }
 

@@ -37,7 +37,7 @@ template <class Graph, class Reducer, class Result, bool LINEAR> DEVICE void red
 // Words: the team, the rows, the parts of each, the elements of each, the States' address, the results'.
 template <class Reducer, class Result> DEVICE void combine_parts(Words words) {
     using State = typename Reducer::State;
-    static_assert(sizeof(State) <= 16, "reduce.py sets 16 bytes aside for each State");
+    static_assert(sizeof(State) <= 16, "teams.py sets 16 bytes aside for each State");
     Team team(words);
     words += Team::WORDS;
     int64 rows = words[0], parts = words[1], count = words[2];

@@ -20,6 +20,46 @@ template <class T> struct Mean : Sum<T> {
     }
 };
 
+template <class T, bool = is_float<T>> struct Product {
+    using State = T;
+    static DEVICE State identity() { return T{1}; }
+    static DEVICE State of(T value, int64) { return value; }
+    static DEVICE State combine(State a, State b) {
+        if constexpr (is_complex<T>) {
+            // Multiplying by the identity would put a NaN beside an infinite part.
+            if (a.re == 1 && a.im == 0) return b;
+            if (b.re == 1 && b.im == 0) return a;
+            return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+        } else {
+            return op::multiply(a, b);
+        }
+    }
+    static DEVICE T finish(State product, int64) { return product; }
+};
+
+// The exponent is kept apart, or one lane's overflow would meet another's zero and make 0 * 1 * ... * 200 a NaN.
+template <class T> struct Product<T, true> {
+    struct alignas(16) State { T fraction; int64 exponent; };
+    static DEVICE State identity() { return {1, 0}; }
+    static DEVICE State of(T value, int64) {
+        int exponent = 0;
+        if constexpr (is_same<T, float>) value = frexpf(value, &exponent);
+        else value = frexp(value, &exponent);
+        return {value, exponent};
+    }
+    static DEVICE State combine(State a, State b) {
+        T fraction = a.fraction * b.fraction;
+        bool small = op::abs(fraction) < T(0.5);
+        return {small ? 2 * fraction : fraction, a.exponent + b.exponent - small};
+    }
+    static DEVICE T finish(State product, int64) {
+        constexpr int64 BEYOND_ANY_FLOAT = 2000;
+        int exponent = int(op::maximum(op::minimum(product.exponent, BEYOND_ANY_FLOAT), -BEYOND_ANY_FLOAT));
+        if constexpr (is_same<T, float>) return ldexpf(product.fraction, exponent);
+        else return ldexp(product.fraction, exponent);
+    }
+};
+
 template <class T, bool GREATEST> struct Extreme {
     using State = T;
     static DEVICE State identity() { return GREATEST ? least<T>() : greatest<T>(); }

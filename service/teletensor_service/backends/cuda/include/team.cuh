@@ -37,4 +37,24 @@ struct Team {
         __syncthreads();
         return state;
     }
+
+    // Give each lane the states of the lanes before it, combined, and all of them in `total`. Every thread of
+    // the block must call it.
+    template <class Reducer, class State> DEVICE State before(State state, State& total) const {
+        // A step reads one half and writes the other, which spares it a barrier.
+        __shared__ State states[2][BLOCK];
+        int thread = threadIdx.x, half = 0;
+        states[half][thread] = state;
+        __syncthreads();
+        for (int distance = 1; distance < lanes; distance *= 2) {
+            if (lane >= distance) state = Reducer::combine(states[half][thread - distance * spacing], state);
+            half = 1 - half;
+            states[half][thread] = state;
+            __syncthreads();
+        }
+        total = states[half][thread + (lanes - 1 - lane) * spacing];
+        state = lane == 0 ? Reducer::identity() : states[half][thread - spacing];
+        __syncthreads();
+        return state;
+    }
 };

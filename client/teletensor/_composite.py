@@ -1,0 +1,66 @@
+"""Public functions that are compositions of ops."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from teletensor_proto.errors import TeletensorError
+from teletensor_proto.layout import Shape, normalize_axes
+from teletensor_proto.ops import params
+
+from ._creation import tensor_from
+from ._dispatch import queue_of
+from ._session import pinned_queue
+from ._tensor import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@contextmanager
+def beside(values: tuple[Any, ...]) -> Iterator[None]:
+    """New tensors go to the session of the tensors among `values`."""
+    token = pinned_queue.set(queue_of(values))
+    try:
+        yield
+    finally:
+        pinned_queue.reset(token)
+
+
+def composite(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make a composition behave like one op.
+
+    Its errors carry its name, what it creates joins its operands' session, and arrays or lists that are given
+    for its leading `Tensor` parameters are uploaded.
+    """
+    leading = len(list(itertools.takewhile(lambda kind: kind is Tensor, function.__annotations__.values())))
+
+    @functools.wraps(function)
+    def composed(*args: Any, **kwargs: Any) -> Result:
+        try:
+            with beside((*args, *kwargs.values())):
+                given: Any = (*(tensor_from(arg, None, None) for arg in args[:leading]), *args[leading:])
+                return function(*given, **kwargs)
+        except TeletensorError as error:
+            # One with a site was found by the server, in an op that its message should go on naming.
+            if error.site is None:
+                error.op = function.__name__
+            raise
+
+    return composed
+
+
+def axes_of(x: Tensor, axis: Any) -> Shape:
+    """The axes that an integer, several or None name, counted from 0."""
+    return tuple(range(x.ndim)) if axis is None else normalize_axes(params.integers(axis), x.ndim)
+
+
+def axis_of(x: Tensor, axis: Any) -> int:
+    return axes_of(x, params.integer(axis))[0]
+
+
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """The key that indexes one axis, and gives a view wherever `item` can."""
+    return (*(slice(None),) * axis, item, ...)

@@ -1,0 +1,174 @@
+"""A tensor's methods that only hand over to a function: NumPy's habitual ones, and the protocols of other libraries.
+
+The functions need the Tensor class, so they are looked up in the package when a method is called.
+"""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import teletensor as tt
+from teletensor_proto.errors import ArgumentError, shown
+
+if TYPE_CHECKING:
+    from ._dtypes import DTypeLike
+    from ._reduction import Axes
+    from ._tensor import Operand, Tensor
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+
+def _unpacked(values: tuple[Any, ...]) -> Any:
+    """`f(2, 3)` and `f((2, 3))` mean the same."""
+    return values[0] if len(values) == 1 else values
+
+
+class Methods:
+    __slots__ = ()
+
+    def sum(self: Any, axis: "Axes" = None, dtype: "DTypeLike | None" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.sum`."""
+        return tt.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self: Any, axis: "Axes" = None, dtype: "DTypeLike | None" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.prod`."""
+        return tt.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.mean`."""
+        return tt.mean(self, axis=axis, keepdims=keepdims)
+
+    def max(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.max`."""
+        return tt.max(self, axis=axis, keepdims=keepdims)
+
+    def min(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.min`."""
+        return tt.min(self, axis=axis, keepdims=keepdims)
+
+    def argmax(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.argmax`."""
+        return tt.argmax(self, axis=axis, keepdims=keepdims)
+
+    def argmin(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.argmin`."""
+        return tt.argmin(self, axis=axis, keepdims=keepdims)
+
+    def all(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.all`."""
+        return tt.all(self, axis=axis, keepdims=keepdims)
+
+    def any(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
+        """See `tt.any`."""
+        return tt.any(self, axis=axis, keepdims=keepdims)
+
+    def var(self: Any, axis: "Axes" = None, *, correction: float = 0, keepdims: bool = False) -> "Tensor":
+        """See `tt.var`."""
+        return tt.var(self, axis=axis, correction=correction, keepdims=keepdims)
+
+    def std(self: Any, axis: "Axes" = None, *, correction: float = 0, keepdims: bool = False) -> "Tensor":
+        """See `tt.std`."""
+        return tt.std(self, axis=axis, correction=correction, keepdims=keepdims)
+
+    def cumsum(self: Any, axis: int | None = None, dtype: "DTypeLike | None" = None) -> "Tensor":
+        """`tt.cumulative_sum`, by default of the flattened tensor."""
+        return tt.cumulative_sum(self.reshape(-1) if axis is None else self, axis=axis, dtype=dtype)
+
+    def cumprod(self: Any, axis: int | None = None, dtype: "DTypeLike | None" = None) -> "Tensor":
+        """`tt.cumulative_prod`, by default of the flattened tensor."""
+        return tt.cumulative_prod(self.reshape(-1) if axis is None else self, axis=axis, dtype=dtype)
+
+    def argsort(self: Any, axis: int = -1, *, descending: bool = False) -> "Tensor":
+        """See `tt.argsort`."""
+        return tt.argsort(self, axis=axis, descending=descending)
+
+    def clip(self: Any, min: "Operand | None" = None, max: "Operand | None" = None) -> "Tensor":
+        """See `tt.clip`."""
+        return tt.clip(self, min, max)
+
+    def round(self: Any) -> "Tensor":
+        """See `tt.round`."""
+        return tt.round(self)
+
+    def conj(self: Any) -> "Tensor":
+        """See `tt.conj`."""
+        return tt.conj(self)
+
+    @property
+    def real(self: Any) -> "Tensor":
+        """The real part, as a copy."""
+        return tt.real(self)
+
+    @property
+    def imag(self: Any) -> "Tensor":
+        """The imaginary part, as a copy."""
+        return tt.imag(self)
+
+    def astype(self: Any, dtype: "DTypeLike", *, copy: bool = True) -> "Tensor":
+        """See `tt.astype`."""
+        return tt.astype(self, dtype, copy=copy)
+
+    def reshape(self: Any, *shape: int | Sequence[int], copy: bool | None = None) -> "Tensor":
+        """See `tt.reshape`. The lengths may stand by themselves."""
+        return tt.reshape(self, _unpacked(shape), copy=copy)
+
+    def ravel(self: Any) -> "Tensor":
+        """The elements in one dimension; a view where the strides allow."""
+        return tt.reshape(self, -1)
+
+    def flatten(self: Any) -> "Tensor":
+        """The elements in one dimension, as a copy."""
+        return tt.reshape(self.clone(), -1)
+
+    def squeeze(self: Any, axis: "Axes" = None) -> "Tensor":
+        """See `tt.squeeze`."""
+        return tt.squeeze(self, axis)
+
+    def transpose(self: Any, *axes: int | Sequence[int]) -> "Tensor":
+        """A view with the axes in the given order, by default reversed."""
+        if len(axes) == 2 and (self.ndim > 2 or axes[0] in (0, -2)):
+            # PyTorch would swap the two, and NumPy would refuse them or change nothing.
+            raise ArgumentError(f"takes the new order of all axes; to swap two, use swapaxes{axes}", "transpose")
+        return tt.permute_dims(self, _unpacked(axes) if axes else range(self.ndim)[::-1])
+
+    def swapaxes(self: Any, axis1: int, axis2: int) -> "Tensor":
+        """A view with two axes swapped."""
+        return tt._manipulation.swapaxes(self, axis1, axis2)
+
+    def to_device(self: Any, device: str, /, *, stream: None = None) -> "Tensor":
+        """The tensor on a device of its server; itself, if it is there already."""
+        return tt.asarray(self, device=device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ArgumentError(f"there is no array API version {shown(api_version)}; use {API_VERSIONS[-1]!r}")
+        return tt
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        from ._numpy import dispatch
+
+        return dispatch.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any], /
+    ) -> Any:
+        from ._numpy import dispatch
+
+        return dispatch.call_function(function, types, args, kwargs)
+
+    def __dlpack__(
+        self: Any,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A capsule of the values, which are fetched into this process's memory."""
+        return tt._dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return tt._dlpack.HOST

@@ -1,0 +1,250 @@
+"""The NumPy functions that run on the server, by name, each with those of NumPy's parameters that it takes.
+
+One may also return NotImplemented, to leave some values of its arguments to NumPy.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import teletensor as tt
+
+from .. import _elementwise, _padding
+from .._sets import Groups
+from .._tensor import Tensor
+from . import missing
+
+Table: TypeAlias = dict[str, Callable[..., Any]]
+
+_RENAMED = {
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{name: f"bitwise_{name}" for name in ("invert", "left_shift", "right_shift")},
+    **{"absolute": "abs", "fabs": "abs", "power": "pow", "conjugate": "conj", "rint": "round"},
+}
+UFUNCS: Table = {
+    **{name: function for name, function in vars(_elementwise).items() if name in tt.__all__},
+    **{theirs: getattr(tt, ours) for theirs, ours in _RENAMED.items()},
+    "matmul": tt.matmul,
+    "vecdot": tt.vecdot,
+}
+
+
+def _reducing(function: Callable[..., Tensor], default: int | None = None) -> Callable[..., Any]:
+    def reduce(a: Tensor, axis: Any = default, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        if function in (tt.sum, tt.prod):
+            return function(a, axis=axis, dtype=dtype, keepdims=keepdims)
+        return function(tt.asarray(a, dtype=dtype), axis=axis, keepdims=keepdims)
+
+    return reduce
+
+
+def _without_dtype(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda a, axis=None, *, keepdims=False: function(a, axis=axis, keepdims=keepdims)
+
+
+def _spread(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda a, axis=None, dtype=None, *, ddof=0, correction=0, keepdims=False: function(
+        tt.asarray(a, dtype=dtype), axis=axis, correction=ddof or correction, keepdims=keepdims
+    )
+
+
+def _skipping_nan(function: Callable[..., Any], identity: int) -> Callable[..., Any]:
+    return lambda a, axis=None, dtype=None, *, keepdims=False: function(
+        missing.filled(a, identity), axis, dtype, keepdims=keepdims
+    )
+
+
+UFUNC_METHODS: Table = {
+    "add.reduce": _reducing(tt.sum, 0),
+    "multiply.reduce": _reducing(tt.prod, 0),
+    "maximum.reduce": _reducing(tt.max, 0),
+    "minimum.reduce": _reducing(tt.min, 0),
+    "logical_and.reduce": _reducing(tt.all, 0),
+    "logical_or.reduce": _reducing(tt.any, 0),
+    "add.accumulate": lambda a, axis=0, dtype=None: a.cumsum(axis, dtype),
+    "multiply.accumulate": lambda a, axis=0, dtype=None: a.cumprod(axis, dtype),
+}
+
+
+def _flat_unless(x: Any, axis: int | None) -> Tensor:
+    return tt.asarray(x).ravel() if axis is None else tt.asarray(x)
+
+
+def _at_least(rank: int, x: Any) -> Tensor:
+    tensor = tt.asarray(x)
+    return tensor.reshape((1,) * (rank - tensor.ndim) + tensor.shape)
+
+
+def _hstack(tup: Any) -> Tensor:
+    parts = [_at_least(1, part) for part in tup]
+    return tt.concat(parts, axis=min(parts[0].ndim - 1, 1))
+
+
+def _dot(a: Any, b: Any) -> Tensor:
+    if not (np.ndim(a) and np.ndim(b)):
+        return tt.multiply(a, b)
+    return tt.tensordot(a, b, axes=((-1,), (-min(np.ndim(b), 2),)))
+
+
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    a, b = (each * 1.0 if isinstance(each, Tensor) else tt.asarray(np.asarray(each) * 1.0) for each in (a, b))
+    close: Tensor = ((abs(a - b) <= atol + rtol * abs(b)) & tt.isfinite(b)) | (a == b)
+    return close | (tt.isnan(a) & tt.isnan(b)) if equal_nan else close
+
+
+def _round(a: Tensor, decimals: int = 0) -> Any:
+    if decimals and a.dtype.kind in "biu":
+        return NotImplemented
+    return tt.round(a * 10.0**decimals) / 10.0**decimals if decimals else tt.round(a)
+
+
+def _unique(
+    ar: Tensor,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    if ar.dtype.kind == "c":
+        return NotImplemented  # NumPy puts all NaN last, whichever part holds it
+    groups = Groups(ar, return_index or return_inverse, equal_nan)
+    parts = ((groups.indices, return_index), (groups.inverse, return_inverse), (groups.counts, return_counts))
+    extras = [part() for part, wanted in parts if wanted]
+    return (groups.values(), *extras) if extras else groups.values()
+
+
+def _pad(array: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+    if mode not in _padding.MODES or np.ndim(constant_values) or isinstance(pad_width, dict):
+        return NotImplemented
+    widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+    return tt.pad(array, widths, mode, constant_values=constant_values)
+
+
+def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord is None or (x.ndim if axis is None else np.size(axis)) == 1:
+        return tt.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
+    if axis is None and x.ndim == 2:
+        return tt.linalg.matrix_norm(x, keepdims=keepdims, ord=ord)
+    return NotImplemented
+
+
+def _along_one_axis(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda a, n=None, axis=-1, norm=None: function(a, n=n, axis=axis, norm=norm or "backward")
+
+
+def _along_axes(function: Callable[..., Tensor], default: tuple[int, int] | None) -> Callable[..., Any]:
+    return lambda a, s=None, axes=default, norm=None: function(a, s=s, axes=axes, norm=norm or "backward")
+
+
+def _like(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda a, dtype=None: function(a, dtype=dtype)
+
+
+# These have our signatures, or differ only in taking more by position.
+_SAME = (
+    *("astype", "broadcast_arrays", "broadcast_to", "cumulative_prod", "cumulative_sum", "einsum", "expand_dims"),
+    *("imag", "isin", "matrix_transpose", "moveaxis", "nonzero", "real", "reshape", "result_type", "squeeze"),
+    *("tile", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "meshgrid"),
+)
+
+FUNCTIONS: Table = {
+    **{name: getattr(tt, name) for name in _SAME},
+    "shape": lambda a: a.shape,
+    "ndim": lambda a: a.ndim,
+    "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    "iscomplexobj": lambda x: x.dtype.kind == "c",
+    "isrealobj": lambda x: x.dtype.kind != "c",
+    "copy": lambda a: a.clone(),
+    **{f"{name}_like": _like(getattr(tt, f"{name}_like")) for name in ("empty", "zeros", "ones")},
+    "full_like": lambda a, fill_value, dtype=None: tt.full_like(a, fill_value, dtype=dtype),
+    "tril": lambda m, k=0: tt.tril(m, k=k),
+    "triu": lambda m, k=0: tt.triu(m, k=k),
+    # Rearranging.
+    "concatenate": lambda arrays, axis=0: tt.concat(arrays, axis=axis),
+    "stack": lambda arrays, axis=0: tt.stack(arrays, axis=axis),
+    "vstack": lambda tup: tt.concat([_at_least(2, part) for part in tup]),
+    "hstack": _hstack,
+    "atleast_1d": lambda a: _at_least(1, a),
+    "atleast_2d": lambda a: _at_least(2, a),
+    "ravel": lambda a: a.ravel(),
+    "transpose": lambda a, axes=None: a.transpose() if axes is None else a.transpose(axes),
+    "swapaxes": lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
+    "flip": lambda m, axis=None: tt.flip(m, axis=axis),
+    "roll": lambda a, shift, axis=None: tt.roll(a, shift, axis=axis),
+    "repeat": lambda a, repeats, axis=None: tt.repeat(a, repeats, axis=axis),
+    "pad": _pad,
+    "take": lambda a, indices, axis=None: tt.take(_flat_unless(a, axis), tt.asarray(indices), axis=axis),
+    "take_along_axis": lambda arr, indices, axis=-1: tt.take_along_axis(
+        _flat_unless(arr, axis), indices, axis=axis or 0
+    ),
+    # Elements.
+    "where": lambda condition, *choices: tt.where(condition, *choices) if choices else tt.nonzero(condition),
+    "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: tt.clip(
+        a, min if a_min is None else a_min, max if a_max is None else a_max
+    ),
+    "round": _round,
+    "around": _round,
+    "isclose": _isclose,
+    "allclose": lambda a, b, rtol=1e-5, atol=1e-8, equal_nan=False: bool(_isclose(a, b, rtol, atol, equal_nan).all()),
+    # Reductions.
+    **{name: _reducing(getattr(tt, name)) for name in ("sum", "prod", "mean")},
+    **{name: _without_dtype(getattr(tt, name)) for name in ("max", "min", "argmax", "argmin", "all", "any")},
+    "amax": _without_dtype(tt.max),
+    "amin": _without_dtype(tt.min),
+    "count_nonzero": _without_dtype(tt.count_nonzero),
+    "var": _spread(tt.var),
+    "std": _spread(tt.std),
+    "cumsum": Tensor.cumsum,
+    "cumprod": Tensor.cumprod,
+    "diff": lambda a, n=1, axis=-1, prepend=None, append=None: tt.diff(
+        a, axis=axis, n=n, prepend=prepend, append=append
+    ),
+    "median": missing.median(skips_nan=False),
+    "nanmedian": missing.median(skips_nan=True),
+    "nansum": _skipping_nan(Tensor.sum, 0),
+    "nanprod": _skipping_nan(Tensor.prod, 1),
+    "nancumsum": lambda a, axis=None, dtype=None: missing.filled(a, 0).cumsum(axis, dtype),
+    "nancumprod": lambda a, axis=None, dtype=None: missing.filled(a, 1).cumprod(axis, dtype),
+    "nanmean": missing.nanmean,
+    "nanvar": missing.spread(lambda variance: variance),
+    "nanstd": missing.spread(tt.sqrt),
+    "nanmax": missing.extreme(tt.max, -math.inf),
+    "nanmin": missing.extreme(tt.min, math.inf),
+    "nanargmax": missing.position(tt.max, -math.inf),
+    "nanargmin": missing.position(tt.min, math.inf),
+    # Order.
+    "sort": lambda a, axis=-1, kind=None, *, stable=None: tt.sort(_flat_unless(a, axis), axis=axis or 0),
+    "argsort": lambda a, axis=-1, kind=None, *, stable=None: tt.argsort(_flat_unless(a, axis), axis=axis or 0),
+    "searchsorted": lambda a, v, side="left", sorter=None: tt.searchsorted(a, v, side=side, sorter=sorter),
+    "unique": _unique,
+    # Linear algebra.
+    "dot": _dot,
+    "outer": lambda a, b: tt.linalg.outer(_flat_unless(a, None), _flat_unless(b, None)),
+    "tensordot": lambda a, b, axes=2: tt.tensordot(a, b, axes=axes),
+    "diagonal": lambda a, offset=0, axis1=0, axis2=1: tt.linalg.diagonal(
+        tt.moveaxis(a, (axis1, axis2), (-2, -1)), offset=offset
+    ),
+    "trace": lambda a, offset=0, axis1=0, axis2=1: np.diagonal(a, offset, axis1, axis2).sum(-1),
+    **{f"linalg.{name}": getattr(tt.linalg, name) for name in tt.linalg.__all__},
+    "linalg.norm": _norm,
+    "linalg.qr": lambda a, mode="reduced": (
+        tt.linalg.qr(a, mode=mode) if mode in ("reduced", "complete") else NotImplemented
+    ),
+    "linalg.svd": lambda a, full_matrices=True, compute_uv=True: (
+        tt.linalg.svd(a, full_matrices=bool(full_matrices)) if compute_uv else tt.linalg.svdvals(a)
+    ),
+    **{
+        f"fft.{name}": _along_one_axis(getattr(tt.fft, name))
+        for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+    },
+    **{
+        f"fft.{name}{suffix}": _along_axes(getattr(tt.fft, f"{name}n"), axes)
+        for name in ("fft", "ifft", "rfft", "irfft")
+        for suffix, axes in (("n", None), ("2", (-2, -1)))
+    },
+    "fft.fftshift": lambda x, axes=None: tt.fft.fftshift(x, axes=axes),
+    "fft.ifftshift": lambda x, axes=None: tt.fft.ifftshift(x, axes=axes),
+}

@@ -1,0 +1,83 @@
+"""NumPy's reductions that skip NaN, and the median."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import teletensor as tt
+from teletensor_proto import dtypes
+from teletensor_proto.errors import ArgumentError
+
+from .._composite import axes_of
+from .._reduction import Axes
+from .._statistics import floating_dtypes, squared_magnitude
+from .._tensor import Tensor
+
+
+def filled(x: Tensor, value: float) -> Tensor:
+    return tt.where(tt.isnan(x), value, x) if dtypes.kind_of(x.dtype) >= dtypes.Kind.FLOAT else x
+
+
+def _present(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return tt.count_nonzero(~tt.isnan(x), axis=axis, keepdims=keepdims)
+
+
+def _wide_mean(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    count = _present(x, axis, keepdims)
+    return filled(x, 0).sum(axis, floating_dtypes(x)[0], keepdims=keepdims) / count
+
+
+def nanmean(a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    a = tt.asarray(a, dtype=dtype)
+    return _wide_mean(a, axis, keepdims).astype(floating_dtypes(a)[1], copy=False)
+
+
+def spread(finish: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """`nanvar`, or a function of it."""
+
+    def reduce(a: Tensor, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        a = tt.asarray(a, dtype=dtype)
+        centre, count = _wide_mean(a, axis, True), _present(a, axis, keepdims)
+        total = tt.where(tt.isnan(a), 0, squared_magnitude(a - centre)).sum(axis, keepdims=keepdims)
+        variance = tt.where(count > ddof, total / (count.astype(total.dtype) - ddof), math.nan)
+        return finish(variance).astype(dtypes.real_dtype(floating_dtypes(a)[1]), copy=False)
+
+    return reduce
+
+
+def extreme(find: Callable[..., Tensor], loser: float) -> Callable[..., Tensor]:
+    def reduce(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        best = find(filled(a, loser), axis=axis, keepdims=keepdims)
+        if dtypes.kind_of(a.dtype) < dtypes.Kind.FLOAT:
+            return best
+        return tt.where(tt.isnan(a).all(axis, keepdims=keepdims), math.nan, best)
+
+    return reduce
+
+
+def position(find: Callable[..., Tensor], loser: float) -> Callable[..., Tensor]:
+    """It waits once, since no position can stand for a line that is all NaN."""
+
+    def reduce(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        best = extreme(find, loser)(a, axis, keepdims=True)
+        if dtypes.kind_of(a.dtype) >= dtypes.Kind.FLOAT and tt.isnan(best).any():
+            raise ArgumentError("a line is all NaN", f"numpy.nanarg{find.__name__}")
+        return (a == best).argmax(axis, keepdims=keepdims)
+
+    return reduce
+
+
+def median(skips_nan: bool) -> Callable[..., Tensor]:
+    def reduce(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        if not a.size:
+            return a.mean(axis, keepdims=keepdims)
+        axes = axes_of(a, axis)
+        lines = tt.moveaxis(a, axes, tuple(range(-len(axes), 0)))
+        lines = tt.sort(lines.reshape(*lines.shape[: a.ndim - len(axes)], -1))
+        count = _present(lines, -1, True)
+        if not skips_nan:
+            count = tt.where(count == lines.shape[-1], count, -1)  # which reads the end, where NaN is
+        middle = tt.take_along_axis(lines, tt.concat(((count - 1) // 2, count // 2), axis=-1)).mean(-1)
+        return tt.expand_dims(middle, axes) if keepdims else middle
+
+    return reduce

@@ -1,0 +1,117 @@
+"""Creation functions that are compositions: tensors like others, grids and triangles."""
+
+import cmath
+from typing import Literal
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import COMPLEX128, FLOAT64, Kind, Scalar
+from teletensor_proto.errors import ArgumentError
+from teletensor_proto.layout import check_shape
+from teletensor_proto.ops import params
+
+from . import _dtypes
+from ._composite import composite
+from ._creation import arange, asarray, empty, full, ones, zeros
+from ._dtypes import DTypeLike
+from ._elementwise import floor, where
+from ._manipulation import astype, broadcast_arrays
+from ._tensor import Tensor
+
+
+@composite
+def empty_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+    """Values that are not specified, in the shape, and by default the dtype, of `x`."""
+    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+
+
+@composite
+def zeros_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+    """Zeros in the shape, and by default the dtype, of `x`."""
+    return zeros(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+
+
+@composite
+def ones_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+    """Ones in the shape, and by default the dtype, of `x`."""
+    return ones(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+
+
+@composite
+def full_like(x: Tensor, /, fill_value: Scalar, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+    """One value in the shape, and by default the dtype, of `x`."""
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
+
+
+def _from_diagonal(rows: int, columns: int, k: int, device: str | None = None) -> tuple[Tensor, Tensor]:
+    """Each element's column, and the column of diagonal `k` in its row."""
+    check_shape(params.integers((rows, columns)))
+    k = max(-rows, min(params.integer(k), columns))
+    return arange(columns, device=device), arange(k, k + rows, device=device)[:, None]
+
+
+@composite
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DTypeLike | None = None, device: str | None = None
+) -> Tensor:
+    """A matrix with ones on diagonal `k`, which is above the main one if positive."""
+    column, diagonal = _from_diagonal(n_rows, n_rows if n_cols is None else n_cols, k, device)
+    return astype(column == diagonal, float if dtype is None else dtype)
+
+
+def _matrix_shape(x: Tensor) -> tuple[int, int]:
+    if x.ndim < 2:
+        raise ArgumentError(f"needs at least 2 dimensions, not shape {x.shape}")
+    return x.shape[-2], x.shape[-1]
+
+
+@composite
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """A copy with zeros above diagonal `k` of the last two axes."""
+    column, diagonal = _from_diagonal(*_matrix_shape(x), k)
+    return where(column <= diagonal, x, False)
+
+
+@composite
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """A copy with zeros below diagonal `k` of the last two axes."""
+    column, diagonal = _from_diagonal(*_matrix_shape(x), k)
+    return where(column >= diagonal, x, False)
+
+
+@composite
+def linspace(
+    start: complex,
+    stop: complex,
+    /,
+    num: int,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, worked out in double precision."""
+    if params.integer(num) < 0:
+        raise ArgumentError(f"num cannot be negative, but is {num}")
+    ends = [end if type(end) in dtypes.SCALAR_KINDS else asarray(end) for end in (start, stop)]
+    is_complex = any(isinstance(end, complex) or getattr(end, "dtype", FLOAT64).kind == "c" for end in ends)
+    target = _dtypes.resolve((complex if is_complex else float) if dtype is None else dtype)
+    first, last = (asarray(end, dtype=COMPLEX128 if is_complex else FLOAT64, device=device) for end in ends)
+    steps = max(num - 1 if endpoint else num, 1)
+    overflows = not any(isinstance(end, Tensor) for end in ends) and not cmath.isfinite(stop - start)
+    step = last / steps - first / steps if overflows else (last - first) / steps
+    position = arange(num)
+    values = where(position == 0, first, where(position == steps, last, position * step + first))
+    return astype(floor(values) if dtypes.kind_of(target) is Kind.INTEGER else values, target, copy=False)
+
+
+@composite
+def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """A grid for each 1-d tensor. With "xy" the first two axes are swapped, as in an image."""
+    axes = list(range(len(arrays)))
+    if params.choice("xy", "ij").parse(indexing) == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = (
+        x.reshape([x.size if at == axis else 1 for at in range(len(arrays))])
+        for x, axis in zip(map(asarray, arrays), axes, strict=True)
+    )
+    return tuple(grid.clone() for grid in broadcast_arrays(*lines))

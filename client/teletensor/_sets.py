@@ -1,0 +1,123 @@
+"""Distinct values. They come sorted, each NaN is distinct, and counting them waits once."""
+
+import functools
+from typing import NamedTuple
+
+from teletensor_proto import dtypes
+from teletensor_proto.errors import DTypeError
+from teletensor_proto.ops import indexing
+
+from ._composite import composite
+from ._creation import asarray, empty, full, ones
+from ._dispatch import apply
+from ._elementwise import isnan, minimum
+from ._gathering import take
+from ._inspection import result_type
+from ._manipulation import concat
+from ._sorting import argsort, searchsorted, sort
+from ._statistics import diff
+from ._tensor import Operand, Tensor
+
+
+class UniqueAllResult(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+class Groups:
+    """The runs of equal values in a sorted tensor. Each part is worked out only if it is asked for."""
+
+    def __init__(self, x: Tensor, needs_order: bool, equal_nan: bool = False) -> None:
+        self._shape, self._flat = x.shape, x.ravel()
+        is_complex = x.dtype.kind == "c"
+        self._sorted = take(self._flat, self._order) if needs_order or is_complex else sort(self._flat)
+        later, earlier = self._sorted[1:], self._sorted[:-1]
+        differs = (later != earlier) & ~(isnan(later) & isnan(earlier)) if equal_nan else later != earlier
+        self._is_first = concat((ones(min(x.size, 1), dtype=dtypes.BOOL), differs))
+
+    @functools.cached_property
+    def _order(self) -> Tensor:
+        if self._flat.dtype.kind != "c":
+            return argsort(self._flat)
+        by_imag = argsort(self._flat.imag)
+        return take(by_imag, argsort(take(self._flat.real, by_imag)))
+
+    @functools.cached_property
+    def _starts(self) -> Tensor:
+        return apply(indexing.NONZERO, self._is_first, size=int(self._is_first.sum()))
+
+    def values(self) -> Tensor:
+        return take(self._sorted, self._starts)
+
+    def indices(self) -> Tensor:
+        return take(self._order, self._starts)
+
+    def counts(self) -> Tensor:
+        return diff(self._starts, append=self._flat.size)
+
+    def inverse(self) -> Tensor:
+        numbers = empty(self._flat.size, dtype=dtypes.INT64)
+        numbers[self._order] = self._is_first.cumsum() - 1
+        return numbers.reshape(self._shape)
+
+
+@composite
+def unique_values(x: Tensor, /) -> Tensor:
+    """The distinct values, sorted. It waits once."""
+    return Groups(x, needs_order=False).values()
+
+
+@composite
+def unique_counts(x: Tensor, /) -> UniqueCountsResult:
+    """The distinct `values`, and their `counts`. It waits once."""
+    groups = Groups(x, needs_order=False)
+    return UniqueCountsResult(groups.values(), groups.counts())
+
+
+@composite
+def unique_inverse(x: Tensor, /) -> UniqueInverseResult:
+    """The distinct `values`, and the `inverse_indices` that rebuild `x` from them. It waits once."""
+    groups = Groups(x, needs_order=True)
+    return UniqueInverseResult(groups.values(), groups.inverse())
+
+
+@composite
+def unique_all(x: Tensor, /) -> UniqueAllResult:
+    """The distinct `values`, the `indices` of their first places, `inverse_indices` and `counts`. It waits once."""
+    groups = Groups(x, needs_order=True)
+    return UniqueAllResult(groups.values(), groups.indices(), groups.inverse(), groups.counts())
+
+
+def _found(x: Tensor, among: Tensor) -> Tensor:
+    if not among.size:
+        return full(x.shape, False)
+    if result_type(x, among).kind == "c":
+        numbers = Groups(concat((x, among), axis=None), needs_order=True).inverse()
+        return _found(numbers[: x.size].reshape(x.shape), numbers[x.size :])
+    table = sort(among.ravel())
+    return take(table, minimum(searchsorted(table, x), table.size - 1)) == x
+
+
+@composite
+def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
+    """Whether each element of `x1` equals some element of `x2`."""
+    first_is_scalar, second_is_scalar = (type(x) in dtypes.SCALAR_KINDS for x in (x1, x2))
+    if first_is_scalar and second_is_scalar:
+        raise DTypeError("at least one operand must be a tensor")
+    if first_is_scalar:
+        found = (asarray(x2) == x1).any()
+    else:
+        found = asarray(x1) == x2 if second_is_scalar else _found(asarray(x1), asarray(x2))
+    return ~found if invert else found

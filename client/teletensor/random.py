@@ -1,0 +1,131 @@
+"""Random numbers, made on the server. The arguments are those of NumPy's `Generator`; the numbers are not.
+
+Each session has a seed of its own, and each call takes the next stream of that seed. So the same calls after the
+same `seed` give the same numbers, whatever other sessions do.
+"""
+
+import itertools
+import secrets
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import DType
+from teletensor_proto.errors import ArgumentError
+from teletensor_proto.ops import Op, params
+from teletensor_proto.ops import random as ops
+
+from . import _dtypes
+from ._composite import axis_of, composite
+from ._creation import asarray, require_device
+from ._dispatch import apply
+from ._dtypes import DTypeLike
+from ._elementwise import minimum, nextafter
+from ._gathering import take
+from ._manipulation import broadcast_shapes
+from ._queue import OpQueue
+from ._session import current_queue
+from ._sorting import argsort
+from ._tensor import Tensor
+
+__all__ = ["integers", "normal", "permutation", "seed", "uniform"]
+
+Size: TypeAlias = int | Sequence[int] | None
+
+_streams: weakref.WeakKeyDictionary[OpQueue, tuple[int, Iterator[int]]] = weakref.WeakKeyDictionary()
+
+
+@composite
+def seed(seed: int, /) -> None:
+    """Restart the current session's random numbers from an integer between 0 and 2**64 - 1."""
+    if params.integer(seed) < 0:
+        raise ArgumentError(f"the seed cannot be negative, but is {seed}")
+    _streams[current_queue()] = (int(seed), itertools.count())
+
+
+def _draw(op: Op, device: str | None, **attrs: Any) -> Tensor:
+    require_device(device)
+    queue = current_queue()
+    key, numbers = _streams.get(queue) or _streams.setdefault(queue, (secrets.randbits(64), itertools.count()))
+    return apply(op, key, next(numbers), **attrs)
+
+
+def _parameters(size: Size, dtype: DTypeLike | None, *values: Any) -> tuple[tuple[int, ...], DType, list[Any]]:
+    """The result's shape and dtype, and each value as a Python float or as a tensor to compute with."""
+    target = _dtypes.resolve(float if dtype is None else dtype)
+    dtypes.REAL_FLOATING.require(target)
+    wide = dtypes.widened(target)
+    operands = [float(value) if isinstance(value, int | float) else asarray(value, dtype=wide) for value in values]
+    needed = broadcast_shapes(*(operand.shape for operand in operands if isinstance(operand, Tensor)))
+    shape = needed if size is None else params.integers(size)
+    if broadcast_shapes(needed, shape) != shape:
+        raise ArgumentError(f"parameters of shape {needed} do not fit the size {shape}")
+    return shape, target, operands
+
+
+@composite
+def uniform(
+    low: float | Tensor = 0.0,
+    high: float | Tensor = 1.0,
+    size: Size = None,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Uniform values from `low` up to, but without, `high`."""
+    shape, target, (start, stop) = _parameters(size, dtype, low, high)
+    if isinstance(start, float) and isinstance(stop, float):
+        if not start <= stop:
+            raise ArgumentError(f"low must not be more than high, but they are {low} and {high}")
+        if (start, stop) == (0, 1):
+            return _draw(ops.UNIFORM, device, shape=shape, dtype=target)
+    # Rounding could reach the upper end.
+    last = nextafter(asarray(stop, dtype=target), asarray(start, dtype=target))
+    span = stop - start
+    return minimum(
+        (_draw(ops.UNIFORM, device, shape=shape, dtype=dtypes.widened(target)) * span + start).astype(target), last
+    )
+
+
+@composite
+def normal(
+    loc: float | Tensor = 0.0,
+    scale: float | Tensor = 1.0,
+    size: Size = None,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Normal values with the mean `loc` and the standard deviation `scale`."""
+    shape, target, (mean, deviation) = _parameters(size, dtype, loc, scale)
+    if isinstance(deviation, float) and deviation < 0:
+        raise ArgumentError(f"the scale cannot be negative, but is {scale}")
+    if isinstance(mean, float) and isinstance(deviation, float) and (mean, deviation) == (0, 1):
+        return _draw(ops.NORMAL, device, shape=shape, dtype=target)
+    values: Tensor = _draw(ops.NORMAL, device, shape=shape, dtype=dtypes.widened(target)) * deviation + mean
+    return values.astype(target, copy=False)
+
+
+@composite
+def integers(
+    low: int, high: int | None = None, size: Size = None, *, dtype: DTypeLike | None = None, device: str | None = None
+) -> Tensor:
+    """Uniform integers from `low` up to, but without, `high`; with one bound, from 0 up to that."""
+    if high is None:
+        low, high = 0, low
+    # 2**64 itself is a valid end, but no 64-bit integer.
+    last = high - 1 if type(high) is int else params.integer(high) - 1
+    target = _dtypes.resolve(int if dtype is None else dtype)
+    return _draw(ops.INTEGERS, device, low=low, last=last, shape=() if size is None else size, dtype=target)
+
+
+@composite
+def permutation(x: int | Tensor, /, axis: int = 0) -> Tensor:
+    """The integers below `x` in a random order, or a copy of a tensor that is shuffled along an axis."""
+    if isinstance(x, Tensor) or np.ndim(x):
+        tensor = asarray(x)
+        return take(tensor, permutation(tensor.shape[axis_of(tensor, axis)]), axis=axis)
+    return argsort(integers(1 << 64, size=params.integer(x), dtype=dtypes.UINT64))

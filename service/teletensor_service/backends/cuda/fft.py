@@ -1,0 +1,55 @@
+"""Fourier transforms through the driver's array library."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import DType
+from teletensor_proto.layout import Shape
+
+from ..interface import Kernel, Scratch
+from . import library
+from .array import DeviceArray
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+
+def _irfftn(xp: Any, z: Any, s: Shape, axes: Shape, norm: str) -> Any:
+    """NumPy ignores imaginary parts that no real signal has. cuFFT does not, so they are cleared, maybe in `z`."""
+    if len(axes) > 1:
+        z = xp.fft.ifftn(z, s[:-1], axes[:-1], norm)
+    length, axis = s[-1], axes[-1]
+    for frequency in (0,) if length % 2 else (0, length // 2):
+        if frequency < z.shape[axis]:
+            z[(*(slice(None),) * axis, slice(frequency, frequency + 1))].imag = 0
+    return xp.fft.irfft(z, length, axis, norm)
+
+
+def transform_kernel(name: str) -> Kernel:
+    real_input, real_output = name == "rfftn", name == "irfftn"
+
+    def kernel(
+        backend: "CudaBackend",
+        scratch: Scratch,
+        out: DeviceArray,
+        x: DeviceArray,
+        *,
+        dtype: DType,
+        s: Shape,
+        axes: Shape,
+        norm: str,
+    ) -> None:
+        if not x.size:
+            backend.copy(out, np.zeros((), out.dtype))
+            return
+        for axis, length in zip(axes, s, strict=True):
+            x = x.along(axis, slice(length // 2 + 1 if real_output and axis == axes[-1] else length))
+        source = dtype if real_input else dtypes.complex_dtype(dtype)
+        x = library.packed(backend, scratch, x, source, copy=real_output and len(axes) == 1)
+        with library.opened(backend, scratch) as (xp, view):
+            arguments = (view(x), s, axes, norm)
+            view(out)[...] = _irfftn(xp, *arguments) if real_output else getattr(xp.fft, name)(*arguments)
+
+    return kernel
