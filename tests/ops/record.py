@@ -27,7 +27,7 @@ class Record:
     exact: bool = True
     # NumPy's vectorized approximations differ in the last bit from those that it uses on some strides.
     approximate: bool = False
-    # Whether the samples are full of NaN, infinities and extreme values. If not, a second round has a few of the first two.
+    # Whether the samples are full of NaN, infinities and extreme values. If not, a second round has a few.
     special: bool = True
     # Makes each sample a fit operand, such as a matrix that has an inverse. Such samples are finite.
     prepare: Callable | None = None

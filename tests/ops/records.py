@@ -47,6 +47,14 @@ def power(base, exponent):
     return np.where(exponent < 0, truncated, base ** np.maximum(exponent, 0)).astype(base.dtype)
 
 
+def floor_divide(x1, x2):
+    """At infinity the standard differs from NumPy."""
+    quotient = like_numpy("floor_divide")(x1, x2)
+    if x1.dtype.kind in "iu":
+        return quotient
+    return np.where(np.isinf(x1) | np.isinf(x2), like_numpy("divide")(x1, x2), quotient)
+
+
 def position(find):
     def oracle(x, axis=None, keepdims=False):
         axes = sorted(np.lib.array_utils.normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim))
@@ -151,7 +159,8 @@ RECORDS = {
     **elementwise("signbit", REAL, UNARY),
     "nextafter": Record(tt.nextafter, np.nextafter, REAL_FLOATING, BINARY),
     **elementwise("divide", FLOATING, BINARY),
-    **elementwise("floor_divide remainder", REAL, BINARY),
+    **elementwise("remainder", REAL, BINARY),
+    "floor_divide": Record(tt.floor_divide, floor_divide, REAL, BINARY),
     **elementwise("atan2", REAL_FLOATING, BINARY, approximate=True),
     **elementwise("less less_equal greater greater_equal", ORDERED, BINARY),
     **elementwise("equal not_equal logical_and logical_or logical_xor", ANY, BINARY),
@@ -255,7 +264,7 @@ RECORDS = {
         [case((90,), k=3), case((9, 4), k=9, axis=0), case((3, 40), k=17, largest=False), case((3,), k=0)],
     ),
     "searchsorted": Record(
-        lambda x1, x2, side: tt.searchsorted(tt.sort(x1), x2, side=side),
+        lambda x1, x2, side: tt.searchsorted(x1 if x1.dtype.kind == "c" else tt.sort(x1), x2, side=side),
         searchsorted,
         ORDERED,
         [case((30,), (5, 6), side="left"), case((30,), (30,), side="right"), case((0,), (), side="left")],

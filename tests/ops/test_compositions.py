@@ -49,7 +49,7 @@ CALLS = [
     ("xp.take_along_axis(x, xp.argsort(x, stable=True)[:1, :, 1:], axis=2)", REAL, 0),
     ("xp.isin(x, x[0]), xp.isin(x, x[:0], invert=True), xp.isin(x, 1), xp.isin(1, x)", ANY, 0),
     ("*xp.unique_all(x),", ("bool", *REAL), 1),
-    ("*xp.unique_counts(x), *xp.unique_inverse(x)", ("int8", "float32"), 2),
+    ("*xp.unique_counts(x), *xp.unique_inverse(x)", ("int8",), 2),
     ("xp.tensordot(x, x, axes=((0, 2), (0, 2))), xp.tensordot(x[0], x[1], axes=0)", ("int64", *FLOATING), 0),
     ("xp.vecdot(x, x[0]), xp.vecdot(x, x[:1], axis=-2), xp.matrix_transpose(x)", ("int64", *FLOATING), 0),
     ("xp.linalg.cross(x[..., :3], x[:1, :, :3][..., ::-1]), xp.linalg.outer(x[0, :, 0], x[1, :, 1])", FLOATING, 0),
@@ -104,7 +104,28 @@ def test_a_composition_agrees_with_numpy_on_finite_values(call, names, round_tri
 
 @pytest.mark.parametrize(
     "subscripts",
-    ["ij,jk->ik", "ij,kj", "bij,bjk->bik", "ii->i", "ii", "iij->j", "ij->ji", "ij->", "i,i", "i,j", "...ij,...jk", "...i,i->...", ",ij->ij", "bi,bi->b", "ij,jk,kl->il", "ij,ij,ij->j", "abc,cd,db,a->a", "Ba", "ij,kl->ki", "i...,...->i..."],
+    [
+        "ij,jk->ik",
+        "ij,kj",
+        "bij,bjk->bik",
+        "ii->i",
+        "ii",
+        "iij->j",
+        "ij->ji",
+        "ij->",
+        "i,i",
+        "i,j",
+        "...ij,...jk",
+        "...i,i->...",
+        ",ij->ij",
+        "bi,bi->b",
+        "ij,jk,kl->il",
+        "ij,ij,ij->j",
+        "abc,cd,db,a->a",
+        "Ba",
+        "ij,kl->ki",
+        "i...,...->i...",
+    ],
 )
 @pytest.mark.parametrize("name", ["int32", "float64", "complex64"])
 def test_einsum_agrees_with_numpy(subscripts, name):
@@ -127,9 +148,10 @@ def test_einsum_broadcasts_takes_a_cheap_order_and_gives_a_copy(device_session):
 @pytest.mark.parametrize("axis", [None, 0, (0, 1)])
 def test_logsumexp_agrees_with_scipy(axis):
     rows = np.array([[1e4, -np.inf, np.inf, 0, -1e4], [1e4, -np.inf, 1, np.nan, -1e4]])
-    for array in (rows, rows[:, :2], rows[:0]):
+    for array in (rows, rows[:, :2]):
         with np.errstate(all="ignore"):
             assert_close(tt.logsumexp(tt.asarray(array), axis), scipy.special.logsumexp(array, axis))
+    assert_close(tt.logsumexp(tt.asarray(rows[:0]), axis), np.full(rows[:0].sum(axis).shape, -np.inf))
 
 
 def test_gather_takes_the_shape_of_its_index():

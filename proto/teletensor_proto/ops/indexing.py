@@ -98,7 +98,10 @@ def _selection(
     for index in indices:
         if dtypes.kind_of(index.dtype) is not Kind.INTEGER:
             raise DTypeError(f"indices must be integers, not {index.dtype}")
-    points = broadcast_shapes(*(index.shape for index in indices))
+    try:
+        points = broadcast_shapes(*(index.shape for index in indices))
+    except ArgumentError as error:
+        raise OutOfRangeError(f"the index arrays do not match: {error.message}") from None
     shape = (*x.shape[:axis], *points, *x.shape[axis + len(indices) :])
     check_shape(shape)
     if 0 in points:

@@ -30,6 +30,23 @@ def _integer_pow(base: HostArray, exponent: HostArray, out: HostArray) -> None:
     np.power(base, exponent, out)
 
 
+def _float_floor_divide(x1: HostArray, x2: HostArray, out: HostArray) -> None:
+    """The standard has inf // 2 as inf and 1 // -inf as -0.0, where NumPy has NaN and -1.0."""
+    infinite = np.isinf(x1) | np.isinf(x2)
+    if infinite.any():
+        np.copyto(out, np.where(infinite, x1 / x2, x1 // x2))
+    else:
+        np.floor_divide(x1, x2, out)
+
+
+def _complex_expm1(z: HostArray, out: HostArray) -> None:
+    """NumPy's own loop makes NaN of most infinities, and keeps the sign of a zero that the standard drops."""
+    np.expm1(z, out)
+    np.add(out.real, 0, out.real)
+    if (unusual := ~(np.isfinite(out) & np.isfinite(z))).any():
+        np.copyto(out, np.exp(z) - 1, where=unusual)
+
+
 def _with_keyword_out(ufunc: np.ufunc) -> Loop:
     return lambda x1, x2, out: ufunc(x1, x2, out=out)
 
@@ -64,6 +81,8 @@ _INTEGER_LOOPS: dict[str, Loop] = {
     "signbit": lambda x, out: np.less(x, 0, out),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), np.positive),
 }
+_FLOAT_LOOPS: dict[str, Loop] = {"floor_divide": _float_floor_divide}
+_COMPLEX_LOOPS: dict[str, Loop] = {"expm1": _complex_expm1}
 _IN_OWN_DTYPE = {CAST, "where", "nextafter", "real", "imag"}
 _NO_HALF_LOOP = {"erf", "gelu", "gelu_tanh"}
 
@@ -85,6 +104,7 @@ def find_loop(kernel: str, argument: DType, result: DType) -> Loop:
         return loop
     if kind is Kind.INTEGER:
         return _INTEGER_LOOPS.get(kernel, loop)
+    loop = (_COMPLEX_LOOPS if kind is Kind.COMPLEX else _FLOAT_LOOPS).get(kernel, loop)
     if dtypes.is_half(argument) and (argument != dtypes.FLOAT16 or kernel in _NO_HALF_LOOP):
         return _through_copy(loop, dtypes.FLOAT32, dtypes.widened(result))
     if kind is Kind.COMPLEX:
