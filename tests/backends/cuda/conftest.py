@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from teletensor_service.backends.cuda import CudaUnavailableError
+from teletensor_service.backends.cuda import CudaUnavailableError, program
 from teletensor_service.backends.cuda.backend import CudaBackend
 from teletensor_service.backends.cuda.cupy_driver import CupyDriver
 from teletensor_service.backends.cuda.nvrtc import Compiler
@@ -53,6 +53,12 @@ def rig(request):
     rig.backend.wait()
     if isinstance(rig.backend.driver, HostDriver):
         assert all(memory.guards_are_intact() for memory in rig.memories)
+
+
+@pytest.fixture
+def few_blocks(monkeypatch):
+    """Each block then takes several turns, as it does on a tensor too large for a test."""
+    monkeypatch.setattr(program, "_MOST_BLOCKS", 3)
 
 
 @pytest.fixture

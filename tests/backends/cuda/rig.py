@@ -9,6 +9,7 @@ from teletensor_proto import dtypes
 from teletensor_proto.dtypes import Kind
 from teletensor_proto.hostdata import bytes_of, cast
 from teletensor_proto.layout import dense
+from teletensor_proto.ops import OPS
 from teletensor_service.backends.graph import INPUT, SCALAR, Graph, Node, Reduction
 
 ALL_DTYPES = [dtypes.as_dtype(name) for name in dtypes.NAMES]
@@ -46,11 +47,21 @@ class Rig:
     def get(self, array):
         return np.frombuffer(self.backend.download(array, self.empty), array.dtype).reshape(array.shape)
 
-    def call(self, kernel, shape, dtype, *operands, **arguments):
+    def call(self, kernel, shape, dtype, /, *operands, **arguments):
         """Run a kernel into a new output. A NumPy scalar among the operands is passed as a scalar."""
         out = self.empty(shape, dtype)
         self.backend.kernels[kernel](self.backend, self.scratch, out, *map(self.operand, operands), **arguments)
         return self.get(out)
+
+    def apply(self, name, *operands, **attrs):
+        """The results of an op of the table, whose rule gives the outputs and the kernel's arguments."""
+        device = self.backend.device
+        call = OPS[name].infer(tuple(dense(x.shape, x.dtype, device) for x in operands), attrs, device)
+        outputs = [self.empty(spec.shape, spec.dtype) for spec in call.outputs]
+        inputs = list(map(self.put, operands))
+        self.backend.kernels[call.kernel](self.backend, self.scratch, *outputs, *inputs, **call.kernel_args)
+        results = tuple(map(self.get, outputs))
+        return results if len(results) > 1 else results[0]
 
     def operand(self, value):
         return np.array(value) if isinstance(value, np.generic) else self.put(value)

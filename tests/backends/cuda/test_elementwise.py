@@ -23,11 +23,11 @@ from tests.backends.cuda.rig import (
 
 ELEMENTWISE_OPS = [op for op in vars(elementwise).values() if op in list(OPS.values()) and op.name != CAST]
 VARIANTS = {"gelu": ({}, {"approximate": "tanh"})}
-EXACT_ON_COMPLEX = {"add", "subtract", "negative", "positive", "round", "where"}
+EXACT_ON_COMPLEX = {"add", "subtract", "negative", "positive", "round", "where", "conj", "real", "imag"}
 EXACT_ON_FLOATS = {
     *EXACT_ON_COMPLEX,
     *("multiply", "divide", "floor_divide", "remainder", "square", "reciprocal", "sqrt"),
-    *("abs", "sign", "floor", "ceil", "trunc"),
+    *("abs", "sign", "floor", "ceil", "trunc", "copysign", "nextafter"),
 }
 
 
@@ -42,7 +42,20 @@ def gelu_tanh(x):
     return x * scipy.special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
 
 
+def floor_divide(x1, x2):
+    if x1.dtype.kind != "f":
+        return x1 // x2
+    return np.where(np.isinf(x1) | np.isinf(x2), np.floor(x1 / x2), x1 // x2)
+
+
+def expm1(x):
+    plain = np.expm1(x)
+    return np.where(np.isfinite(x) & np.isfinite(plain), plain, np.exp(x) - 1)
+
+
 ORACLES = {
+    "floor_divide": floor_divide,
+    "expm1": expm1,
     "erf": scipy.special.erf,
     "gelu": lambda x: x * scipy.special.ndtr(x),
     "gelu_tanh": gelu_tanh,
@@ -53,6 +66,10 @@ def expected(kernel, arguments, result, exact):
     dtype = arguments[-1].dtype
     if kernel == "pow" and dtypes.kind_of(dtype) is Kind.INTEGER:
         return integer_pow(*arguments)
+    if kernel == "nextafter":
+        # Of two equal operands C gives the second, and some of NumPy's loops the first.
+        with np.errstate(all="ignore"):
+            return np.where(np.equal(*arguments), arguments[1], np.nextafter(*arguments))
     wide = dtypes.widened(dtype) if exact else dtypes.promote(dtype, dtypes.FLOAT64)
     function = ORACLES.get(kernel) or getattr(np, kernel)
     with np.errstate(all="ignore"):
@@ -81,12 +98,16 @@ def nodes_for(dtype):
                 yield Node(call.kernel, args, call.outputs[0].dtype)
 
 
+def every_kernel(dtype):
+    steps = tuple(nodes_for(dtype))
+    return Graph((tensor(BOOL), tensor(dtype), tensor(dtype), *steps), tuple(range(3, 3 + len(steps))))
+
+
 def check_kernels(rig, x1, x2, kernels=None):
     dtype, kind = x1.dtype, dtypes.kind_of(x1.dtype)
     inputs = (random(x1.shape, BOOL), x1, x2)
-    steps = tuple(nodes_for(dtype))
-    graph = Graph((tensor(BOOL), tensor(dtype), tensor(dtype), *steps), tuple(range(3, 3 + len(steps))))
-    for node, found in zip(steps, rig.run(graph, *inputs), strict=True):
+    graph = every_kernel(dtype)
+    for node, found in zip(graph.nodes[3:], rig.run(graph, *inputs), strict=True):
         if kernels and node.kernel not in kernels:
             continue
         exact_kernels = EXACT_ON_COMPLEX if kind is Kind.COMPLEX else EXACT_ON_FLOATS
@@ -101,8 +122,8 @@ def check_kernels(rig, x1, x2, kernels=None):
         else:
             if dtypes.kind_of(node.dtype) is Kind.COMPLEX:
                 found, wanted = without_open_signs(found), without_open_signs(wanted)
-            # Far out, GELU is tiny and its relative error large; NumPy's complex log1p cancels near 0.
-            loose = node.kernel.startswith("gelu") or (node.kernel == "log1p" and kind is Kind.COMPLEX)
+            # Far out, GELU is tiny and its relative error large; logaddexp and NumPy's complex log1p cancel near 0.
+            loose = node.kernel.startswith(("gelu", "logaddexp")) or (node.kernel == "log1p" and kind is Kind.COMPLEX)
             assert_close(found, wanted, 1 if dtypes.is_half(dtype) else 8, float(loose), node.kernel)
 
 
@@ -122,8 +143,21 @@ def test_each_kernel_matches_numpy_on_special_and_random_values(rig, dtype):
 def test_complex_functions_stay_right_where_a_square_or_an_exponential_would_overflow(rig):
     sizes = np.array([0, 5e-324, 1e-200, 1e-9, 1, 1 + 1e-9, 710, 1e9, 1e200, 1.7e308])
     z = complex_grid(np.concatenate((sizes, -sizes)), np.complex128)
-    kernels = {"sqrt", "exp", "log", "abs", "sinh", "cosh", "tanh", "asin", "acos", "acosh", "atanh"}
+    kernels = {"sqrt", "exp", "expm1", "log", "abs", "sinh", "cosh", "tanh", "asin", "acos", "acosh", "atanh"}
     check_kernels(rig, z, z, kernels)
+
+
+def test_floor_divide_and_expm1_follow_the_standard_where_numpy_does_not(rig):
+    def computed(kernel, x1, x2):
+        graph = every_kernel(x1.dtype)
+        kernels = [graph.nodes[number].kernel for number in graph.outputs]
+        return rig.run(graph, np.ones(x1.shape, BOOL), x1, x2)[kernels.index(kernel)]
+
+    inf, nan = np.inf, np.nan
+    x1, x2 = np.array([inf, inf, 1, -1, 1, inf]), np.array([2, -2, -inf, -inf, inf, inf])
+    assert_same(computed("floor_divide", x1, x2), np.array([inf, -inf, -0.0, 0, 0, nan]))
+    z = np.array([complex(-0.0, 0), complex(0, -0.0), inf, 800, nan, complex(-inf, 1), complex(1, inf)])
+    assert_same(computed("expm1", z, z), np.array([0, complex(0, -0.0), inf, inf, nan, -1, complex(nan, nan)]))
 
 
 @pytest.mark.parametrize("source", ALL_DTYPES, ids=str)

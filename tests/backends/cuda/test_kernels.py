@@ -1,5 +1,7 @@
 """Creation, joins, gather and scatter."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -63,10 +65,14 @@ def test_a_gather_stays_in_bounds_whatever_the_indices_hold(rig):
     assert set(found) <= set(x)
 
 
-def index_assign(rig, target, value, *indices, axis=0, scratch=None):
+def write(kernel, rig, target, value, *indices, axis=0, scratch=None):
     operands = map(rig.operand, (value, *indices))
-    rig.backend.kernels["index_assign"](rig.backend, scratch or rig.scratch, target, *operands, axis=axis)
+    rig.backend.kernels[kernel](rig.backend, scratch or rig.scratch, target, *operands, axis=axis)
     return rig.get(target)
+
+
+index_assign = functools.partial(write, "index_assign")
+index_add = functools.partial(write, "index_add")
 
 
 def test_of_repeated_places_the_last_in_c_order_is_written(rig):
@@ -99,8 +105,9 @@ def test_scatter_needs_scratch_for_its_indices_and_not_for_its_target(rig):
     assert rig.scratch_bytes <= 40 * indices.size
 
 
+@pytest.mark.parametrize("scatter", [index_assign, index_add], ids=["assign", "add"])
 @pytest.mark.parametrize("granted", range(3))
-def test_a_scatter_that_runs_out_of_scratch_has_written_nothing(rig, granted):
+def test_a_scatter_that_runs_out_of_scratch_has_written_nothing(rig, scatter, granted):
     left = iter(range(granted))
 
     def scratch(shape, dtype):
@@ -110,5 +117,28 @@ def test_a_scatter_that_runs_out_of_scratch_has_written_nothing(rig, granted):
 
     target = rig.put(np.zeros(3, FLOAT32))
     with pytest.raises(OutOfMemoryError):
-        index_assign(rig, target, np.float32(1), np.array([1]), scratch=scratch)
+        scatter(rig, target, np.float32(1), np.array([1]), scratch=scratch)
     assert not rig.get(target).any()
+
+
+def test_repeated_places_are_added_to_in_c_order(rig):
+    for axis, indices in selections():
+        x, key = random((3, 6, 5, 4), FLOAT32).T, (slice(None),) * axis + indices
+        value = random(x[key].shape[::-1], FLOAT32, 1).T
+        found = index_add(rig, rig.put(x), value, *indices, axis=axis)
+        np.add.at(x, key[:axis] + tuple(map(np.ascontiguousarray, indices)), value)
+        assert_same(found, x)
+
+
+@pytest.mark.parametrize("counts", [(1024, 1024, 0), (1023, 1025, 1), (1, 5000, 2047)], ids=str)
+def test_a_much_repeated_place_gets_each_value_once(rig, few_blocks, counts):
+    indices = np.random.default_rng(0).permutation(np.repeat(np.arange(3), counts))
+    x, value = random((2, 3, 2), INT64), random((2, indices.size, 2), INT64, 1)
+    found = index_add(rig, rig.put(x), value, indices, axis=1)
+    np.add.at(x, (slice(None), indices), value)
+    assert_same(found, x)
+
+
+def test_half_precision_additions_of_a_scalar_count_past_2048(rig):
+    found = index_add(rig, rig.put(np.array([-0.0, 4], FLOAT16)), np.float16(1), np.ones(3000, INT64))
+    assert_same(found, np.array([-0.0, 3004], FLOAT16))

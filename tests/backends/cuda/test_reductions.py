@@ -55,6 +55,29 @@ def test_a_reduction_matches_numpy(rig, case):
         assert_close(found, getattr(wide, kernel)(1, keepdims=True), 2, 100 if kernel == "sum" else 0.01)
 
 
+def test_integer_products_wrap_and_complex_ones_match_numpy(rig):
+    odd = random((2, 9000), INT64) | 1
+    assert_same(rig.reduce("prod", odd, (1,)), odd.prod(1, keepdims=True))
+    turns = np.exp(1j * random((2, 9000), FLOAT64))
+    assert_close(rig.reduce("prod", turns, (1,)), turns.prod(1, keepdims=True), 500)
+
+
+def test_a_float_product_does_not_overflow_on_the_way(rig):
+    x = np.ones((6, 9000), FLOAT32)
+    x[0] = np.arange(9000)
+    x[1, ::2], x[1, 1::2] = 2.0**100, 2.0**-100
+    x[2, 77], x[3, [5, 8000]], x[4], x[5, :2] = -0.0, (0, np.inf), -2, (2.0**-140, -0.5)
+    wanted = np.array([0, 1, -0.0, np.nan, np.inf, -(2.0**-141)], FLOAT32)
+    assert_same(rig.reduce("prod", x, (1,))[:, 0], wanted)
+
+
+def test_all_and_any_notice_one_element_of_a_long_row(rig):
+    x = np.zeros((3, 9000), bool)
+    x[1, 8999], x[2] = True, True
+    assert rig.reduce("any", x, (1,)).ravel().tolist() == [False, True, True]
+    assert rig.reduce("all", ~x, (1,)).ravel().tolist() == [True, False, False]
+
+
 def test_4096_half_precision_ones_sum_to_4096_over_each_axis(rig):
     ones = np.ones((4096, 2), FLOAT16)
     assert rig.reduce("sum", ones, (0,)).tolist() == [[4096, 4096]]

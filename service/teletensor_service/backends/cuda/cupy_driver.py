@@ -1,6 +1,6 @@
 """The driver for a real GPU, and the only module that calls CuPy.
 
-CuPy's own pool is never used, so nothing is allocated behind the engine's accounting.
+CuPy's own pool is never used, so no array is allocated behind the engine's accounting.
 """
 
 import contextlib

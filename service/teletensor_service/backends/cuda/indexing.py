@@ -123,7 +123,7 @@ def index_add(
     chunks = order.size // _CHUNK
     sums = scratch((*target.shape[:axis], chunks or 1, *target.shape[axis + 1 :]), widened(target.dtype))
 
-    leading = (places.address, order.address, order.size, sums.strides[axis])
+    leading: Words = (places.address, order.address, order.size, sums.strides[axis])
     leading += walk.in_order(to_place.shape, (to_place,)) + walk.in_order(to_point.shape, (to_point,))
     most_words = 5 + 2 * walk.most_words(1) + walk.most_words(4)
     program = Program(("index_add",), instance("index_add", [target.dtype, value.dtype]), most_words)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 # A piece bounds the library's copies, and its work space, whose size must fit 32 bits.
 _MOST_MATRICES = 1 << 14
 _MOST_ELEMENTS = 1 << 24
-# The batched routines are made for small matrices, so those with a longer side go one by one. For `eig`,
-# CuPy only loops, and reports no failure but the last matrix's.
+# The batched routines are made for small matrices, so one whose sides are both longer goes by itself.
+# For `eig`, CuPy only loops, and reports no failure but the last matrix's.
 _LONGEST_BATCHED_SIDE = {"eigh": 32, "eigvalsh": 32, "eig": 0, "eigvals": 0}
 _USUAL_LONGEST_BATCHED_SIDE = 256
 

@@ -86,7 +86,9 @@ DEVICE_CALL complex128 exp(complex128 z) {
 }
 
 DEVICE_CALL complex128 expm1(complex128 z) {
-    if (!isfinite(z.re) || z.re > LARGEST_EXPONENT) return subtract(exp(z), complex128{1, 0});
+    // The standard wants a real part of 0.0 for -0.0 too.
+    bool zero = z.re == 0 && z.im == 0;
+    if (zero || !isfinite(z) || z.re > LARGEST_EXPONENT) return subtract(exp(z), complex128{1, 0});
     return {expm1(z.re) * cos(z.im) - 2 * square(sin(z.im / 2)), exp(z.re) * sin(z.im)};
 }
 

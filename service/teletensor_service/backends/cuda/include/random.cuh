@@ -22,14 +22,20 @@ DEVICE Four<uint64> philox(uint64 seed, uint64 stream, uint64 counter, uint64 at
 // Words: whether it is on the device, and then its address or else its value.
 DEVICE uint64 key_part(Words words) { return words[0] ? load<uint64>(words[1]) : uint64(words[1]); }
 
-// `draw(words_of)` gives four elements, where `words_of(attempt)` gives their words.
+// Not a lambda: `draw` would need an `auto` parameter to take that, which NVRTC refuses.
+struct Counter {
+    uint64 seed, stream, number;
+    DEVICE Four<uint64> words(uint64 attempt) const { return philox(seed, stream, number, attempt); }
+};
+
+// `draw(counter)` gives four elements.
 // Words: the seed, the stream, the output's address, its size.
 template <class T, class Draw> DEVICE void fill(Words words, Draw draw) {
     uint64 seed = key_part(words), stream = key_part(words + 2);
     auto out = reinterpret_cast<T*>(words[4]);
     int64 size = words[5], threads = int64(gridDim.x) * BLOCK;
     for (int64 group = int64(blockIdx.x) * BLOCK + threadIdx.x; 4 * group < size; group += threads) {
-        Four<T> values = draw([=](uint64 attempt) { return philox(seed, stream, group + 1, attempt); });
+        Four<T> values = draw(Counter{seed, stream, uint64(group) + 1});
 #pragma unroll
         for (int item = 0; item < 4; ++item)
             if (4 * group + item < size) out[4 * group + item] = values.at[item];
@@ -40,8 +46,8 @@ template <class T, class Draw> DEVICE void fill(Words words, Draw draw) {
 template <class T> DEVICE void uniform(Words words) {
     int bits = int(words[0]);
     Wide<T> unit = 1 / Wide<T>(1ull << bits);
-    fill<T>(words + 1, [=](auto words_of) {
-        Four<uint64> drawn = words_of(0);
+    fill<T>(words + 1, [=](Counter counter) {
+        Four<uint64> drawn = counter.words(0);
         Four<T> values;
 #pragma unroll
         for (int item = 0; item < 4; ++item) values.at[item] = cast<T>(Wide<T>(drawn.at[item] >> (64 - bits)) * unit);
@@ -51,8 +57,8 @@ template <class T> DEVICE void uniform(Words words) {
 
 template <class T> DEVICE void normal(Words words) {
     using W = Wide<T>;
-    fill<T>(words, [](auto words_of) {
-        Four<uint64> drawn = words_of(0);
+    fill<T>(words, [](Counter counter) {
+        Four<uint64> drawn = counter.words(0);
         Four<T> values;
 #pragma unroll
         for (int item = 0; item < 4; item += 2) {
@@ -68,11 +74,11 @@ template <class T> DEVICE void normal(Words words) {
 // Words: low, the count (0 for 2**64), the least word that is accepted, then those of `fill`.
 template <class T> DEVICE void integers(Words words) {
     uint64 low = words[0], count = words[1], least_word = words[2];
-    fill<T>(words + 3, [=](auto words_of) {
+    fill<T>(words + 3, [=](Counter counter) {
         Four<uint64> drawn{};
         bool rejected = true;
         for (uint64 attempt = 0; rejected; ++attempt) {
-            Four<uint64> next = words_of(attempt);
+            Four<uint64> next = counter.words(attempt);
             rejected = false;
 #pragma unroll
             for (int item = 0; item < 4; ++item) {

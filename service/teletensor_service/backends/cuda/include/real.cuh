@@ -1,4 +1,4 @@
-// The elementwise kernels on booleans, integers, float and double, with NumPy's results.
+// The elementwise kernels on booleans, integers, float and double, with NumPy's results unless noted.
 #pragma once
 #include <dtypes.cuh>
 
@@ -129,7 +129,8 @@ template <class T> DEVICE T remainder(T a, T b) {
 
 template <class T> DEVICE T floor_divide(T a, T b) {
     if constexpr (is_float<T>) {
-        if (b == 0) return a / b;
+        // The standard has inf // 2 as inf and 1 // -inf as -0.0, where NumPy has NaN and -1.0.
+        if (b == 0 || isinf(a) || isinf(b)) return a / b;
         // floor(a / b) would be wrong where the division rounds up to a whole number, as in 1 // 0.1.
         T rest = fmod(a, b), quotient = (a - rest) / b - T(rounded_up(rest, b));
         if (quotient == 0) return copysign(T(0), a / b);

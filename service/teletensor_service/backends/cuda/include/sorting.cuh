@@ -126,7 +126,8 @@ template <class T, class Item> DEVICE void sort_tiles(Words words) {
 template <class Item> DEVICE int64 taken_from_left(const Item* left, int64 lefts, int64 rights, int64 rank) {
     const Item* right = left + lefts;
     int64 least = op::maximum(rank - rights, int64(0)), most = op::minimum(rank, lefts);
-    return least + bisect(most - least, [=](int64 more) { return left[least + more] < right[rank - 1 - least - more]; });
+    auto passed = [=](int64 more) { return left[least + more] < right[rank - 1 - least - more]; };
+    return least + bisect(most - least, passed);
 }
 
 // A block makes one tile of one merged run.
