@@ -88,9 +88,15 @@ class Methods:
         """See `tt.clip`."""
         return tt.clip(self, min, max)
 
-    def round(self: Any) -> "Tensor":
-        """See `tt.round`."""
-        return tt.round(self)
+    def round(self: Any, decimals: int = 0) -> "Tensor":
+        """`tt.round`, to a number of decimal places."""
+        if decimals < 0 and self.dtype.kind in "biu":
+            raise ArgumentError("cannot round integers to tens; convert with astype", "round")
+        if not decimals or self.dtype.kind in "biu":
+            return tt.round(self)
+        # As in NumPy, the scale is a whole number: 0.01 is not exact.
+        scale = 10.0 ** abs(decimals)
+        return tt.round(self * scale) / scale if decimals > 0 else tt.round(self / scale) * scale
 
     def conj(self: Any) -> "Tensor":
         """See `tt.conj`."""
@@ -98,13 +104,14 @@ class Methods:
 
     @property
     def real(self: Any) -> "Tensor":
-        """The real part, as a copy."""
-        return tt.real(self)
+        """The real part of a complex tensor, as a copy; any other tensor itself."""
+        return tt.real(self) if self.dtype.kind == "c" else self
 
     @property
     def imag(self: Any) -> "Tensor":
         """The imaginary part, as a copy."""
-        return tt.imag(self)
+        # Libraries look for this attribute to tell an array, so it must not raise for booleans.
+        return tt.imag(self) if self.dtype.kind == "c" else tt.zeros_like(self)
 
     def astype(self: Any, dtype: "DTypeLike", *, copy: bool = True) -> "Tensor":
         """See `tt.astype`."""

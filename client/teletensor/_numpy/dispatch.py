@@ -1,8 +1,6 @@
 """What NumPy's override protocols call. What the server can do runs there; the rest downloads, and runs in NumPy."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,30 +9,25 @@ from teletensor_proto import dtypes
 from teletensor_proto.errors import ArgumentError, DTypeError
 
 from .._composite import beside
-from .._creation import asarray
+from .._elementwise import where
 from .._indexing import add_at
 from .._tensor import Tensor
 from .._transfer import download
+from . import arguments
+from .arguments import Args, Kwargs, exact, leaves
 from .functions import FUNCTIONS, UFUNC_METHODS, UFUNCS
 
 # On downloaded copies these would give an answer that is wrong about the tensors.
 _ABOUT_MEMORY = {"shares_memory", "may_share_memory"}
-_signature = functools.cache(inspect.signature)
+# Ufuncs are told by name, and another library's may share one with ours. These two are not `numpy.<name>`.
+_UFUNCS_FROM_ELSEWHERE = {"clip", "erf"}
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+def _tensors(args: Args, kwargs: Kwargs) -> tuple[Tensor, ...]:
+    return tuple({id(leaf): leaf for leaf in leaves((args, *kwargs.values())) if isinstance(leaf, Tensor)}.values())
 
 
-def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
-    return tuple({id(leaf): leaf for leaf in _leaves((args, *kwargs.values())) if isinstance(leaf, Tensor)}.values())
-
-
-def _on_host(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _on_host(name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """The copies are read-only, since a write to one would be lost."""
     tensors = _tensors(args, kwargs)
     if not tensors:
@@ -56,8 +49,8 @@ def _on_host(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwa
     raise ArgumentError("cannot write into a tensor with these arguments; assign with x[key] = value", f"numpy.{name}")
 
 
-def _stored(result: Tensor, out: Any) -> Any:
-    if out is None:
+def _stored(result: Any, out: Any) -> Any:
+    if out is None or result is NotImplemented:
         return result
     if dtypes.kind_of(result.dtype) > dtypes.kind_of(out.dtype):
         raise DTypeError(f"a {result.dtype} result cannot be stored in place as {out.dtype}")
@@ -65,50 +58,83 @@ def _stored(result: Tensor, out: Any) -> Any:
     return out
 
 
-def _on_server(ours: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """NotImplemented where we lack the function, or one of these arguments."""
-    if ours is None or any(isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUSMm" for leaf in _leaves(args)):
-        return NotImplemented
-    options = {key: value for key, value in kwargs.items() if key != "out" and value is not vars(np)["_NoValue"]}
+def _computed(ours: Callable[..., Any], args: Args, kwargs: Kwargs, out: Any) -> Any:
+    """NotImplemented where we lack one of these arguments, or the function for these dtypes."""
+    signature = arguments.signature(ours)
     try:
-        _signature(ours).bind(*args, **options)
+        call = signature.bind(*map(exact, args), **{key: exact(value) for key, value in kwargs.items()})
     except TypeError:
         return NotImplemented
-    with beside(_tensors(args, kwargs)):
-        result = ours(*args, **options)
-    out = kwargs.get("out")
-    return result if result is NotImplemented else _stored(result, out[0] if isinstance(out, tuple) else out)
+    if call.arguments.get("dtype") is not None:
+        call.arguments["dtype"] = np.dtype(call.arguments["dtype"])  # to NumPy, `float` is always float64
+    elif "dtype" in signature.parameters and out is not None and out.dtype == dtypes.FLOAT64:
+        # A reduction accumulates in the dtype of `out`.
+        call.arguments["dtype"] = None if np.iscomplexobj(call.args[0]) else out.dtype
+    try:
+        return ours(*call.args, **call.kwargs)
+    except DTypeError as error:
+        # One with a site is the server's, about earlier work. And NumPy could not write to a tensor.
+        if error.site is not None or isinstance(out, Tensor):
+            raise
+        return NotImplemented
+
+
+def _whole(name: str, ours: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """A function whose result, unlike a ufunc's, is not broadcast to `out`."""
+    out = kwargs.pop("out", None)
+    result = _computed(ours, args, kwargs, out)
+    if out is not None and result is not NotImplemented and result.shape != out.shape:
+        raise ArgumentError(f"the result has shape {result.shape}, but out has {out.shape}", f"numpy.{name}")
+    return _stored(result, out)
+
+
+def _elementwise(ufunc: np.ufunc, ours: Callable[..., Any], inputs: Args, options: Kwargs) -> Any:
+    out, dtype = options.pop("out", None), options.pop("dtype", None)
+    mask = options.pop("where", None) if isinstance(out, Tensor) else None
+    if (out is not None or dtype is not None) and "casting" not in options:
+        try:
+            inputs = arguments.in_numpys_loop(ufunc, inputs, dtype, out)
+        except DTypeError:
+            return NotImplemented
+    result = _computed(ours, inputs, options, out)
+    if mask is not None and result is not NotImplemented:
+        result = where(mask, result.astype(out.dtype, copy=False), out)
+    return _stored(result, out)
 
 
 def _is_another_librarys(kind: type, protocol: str) -> bool:
     return getattr(kind, protocol, None) not in (None, getattr(np.ndarray, protocol), getattr(Tensor, protocol))
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Args, options: Kwargs) -> Any:
     if any(_is_another_librarys(type(each), "__array_ufunc__") for each in (*inputs, *options.get("out", ()))):
         return NotImplemented
     name = ufunc.__name__
     if method == "at" and isinstance(inputs[0], Tensor):
         if ufunc is not np.add:
             raise ArgumentError("cannot write into a tensor; only numpy.add.at can", f"numpy.{name}.at")
-        add_at(*inputs)
+        add_at(*exact(inputs))
         return None
     ours = UFUNCS.get(name) if method == "__call__" else UFUNC_METHODS.get(f"{name}.{method}")
-    if ours and method == "__call__" and options.keys() - {"out"} == {"dtype"}:
+    is_known = getattr(np, name, None) is ufunc or name in _UFUNCS_FROM_ELSEWHERE
+    result = NotImplemented
+    if ours and is_known and not arguments.only_numpy_takes((inputs, *options.values())):
         with beside(_tensors(inputs, options)):
-            inputs = tuple(asarray(each, dtype=options["dtype"]) for each in inputs)
-        options = {key: value for key, value in options.items() if key != "dtype"}
-    result = _on_server(ours, inputs, options)
+            if method == "__call__":
+                result = _elementwise(ufunc, ours, inputs, arguments.of_ufunc(options))
+            else:
+                result = _whole(f"{name}.{method}", ours, inputs, arguments.of_ufunc(options))
     return _on_host(name, getattr(ufunc, method), inputs, options) if result is NotImplemented else result
 
 
-def call_function(
-    function: Callable[..., Any], types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def call_function(function: Callable[..., Any], types: Sequence[type], args: Args, kwargs: Kwargs) -> Any:
     if any(_is_another_librarys(kind, "__array_function__") for kind in types):
         return NotImplemented
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
     if name in _ABOUT_MEMORY:
         raise DTypeError("cannot look at a tensor's memory, which is on the server", f"numpy.{name}")
-    result = _on_server(FUNCTIONS.get(name), args, kwargs)
+    result = NotImplemented
+    if (ours := FUNCTIONS.get(name)) and not arguments.only_numpy_takes((args, *kwargs.values())):
+        with beside(_tensors(args, kwargs)):
+            result = _whole(name, ours, *arguments.of_function(function, ours, args, kwargs))
     return _on_host(name, function, args, kwargs) if result is NotImplemented else result

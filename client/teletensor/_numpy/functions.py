@@ -10,11 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import teletensor as tt
+from teletensor_proto.errors import ArgumentError
 
 from .. import _elementwise, _padding
+from .._composite import axes_of
 from .._sets import Groups
+from .._statistics import operand_like
 from .._tensor import Tensor
 from . import missing
+from .arguments import as_tensor
 
 Table: TypeAlias = dict[str, Callable[..., Any]]
 
@@ -26,15 +30,24 @@ _RENAMED = {
 UFUNCS: Table = {
     **{name: function for name, function in vars(_elementwise).items() if name in tt.__all__},
     **{theirs: getattr(tt, ours) for theirs, ours in _RENAMED.items()},
+    # NumPy's is an integer division for integers.
+    "reciprocal": lambda x: NotImplemented if x.dtype.kind in "biu" else tt.reciprocal(x),
     "matmul": tt.matmul,
     "vecdot": tt.vecdot,
 }
 
 
+def _rounds(dtype: Any) -> bool:
+    """Whether a statistic is asked for in integers, which NumPy rounds in ways of its own."""
+    return dtype is not None and bool(dtype.kind in "biu")
+
+
 def _reducing(function: Callable[..., Tensor], default: int | None = None) -> Callable[..., Any]:
-    def reduce(a: Tensor, axis: Any = default, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    def reduce(a: Tensor, axis: Any = default, dtype: Any = None, *, keepdims: bool = False) -> Any:
         if function in (tt.sum, tt.prod):
             return function(a, axis=axis, dtype=dtype, keepdims=keepdims)
+        if function is tt.mean and _rounds(dtype):
+            return NotImplemented
         return function(tt.asarray(a, dtype=dtype), axis=axis, keepdims=keepdims)
 
     return reduce
@@ -45,9 +58,22 @@ def _without_dtype(function: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _spread(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda a, axis=None, dtype=None, *, ddof=0, correction=0, keepdims=False: function(
-        tt.asarray(a, dtype=dtype), axis=axis, correction=ddof or correction, keepdims=keepdims
-    )
+    def reduce(
+        a: Tensor,
+        axis: Any = None,
+        dtype: Any = None,
+        *,
+        ddof: float = 0,
+        correction: Any = None,
+        keepdims: bool = False,
+    ) -> Any:
+        if ddof and correction is not None:
+            raise ArgumentError("give ddof or correction, not both")
+        if _rounds(dtype):
+            return NotImplemented
+        return function(tt.asarray(a, dtype=dtype), axis=axis, correction=correction or ddof, keepdims=keepdims)
+
+    return reduce
 
 
 def _skipping_nan(function: Callable[..., Any], identity: int) -> Callable[..., Any]:
@@ -69,11 +95,11 @@ UFUNC_METHODS: Table = {
 
 
 def _flat_unless(x: Any, axis: int | None) -> Tensor:
-    return tt.asarray(x).ravel() if axis is None else tt.asarray(x)
+    return as_tensor(x).ravel() if axis is None else as_tensor(x)
 
 
 def _at_least(rank: int, x: Any) -> Tensor:
-    tensor = tt.asarray(x)
+    tensor = as_tensor(x)
     return tensor.reshape((1,) * (rank - tensor.ndim) + tensor.shape)
 
 
@@ -84,20 +110,66 @@ def _hstack(tup: Any) -> Tensor:
 
 def _dot(a: Any, b: Any) -> Tensor:
     if not (np.ndim(a) and np.ndim(b)):
-        return tt.multiply(a, b)
+        return tt.multiply(as_tensor(a), as_tensor(b))
     return tt.tensordot(a, b, axes=((-1,), (-min(np.ndim(b), 2),)))
 
 
+def _take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
+    # NumPy reads booleans, and an empty list, as integers.
+    positions = tt.asarray(indices)
+    if positions.dtype == tt.bool or not positions.size:
+        positions = positions.astype(tt.int64)
+    return tt.take(_flat_unless(a, axis), positions, axis=axis)
+
+
+def _where(condition: Tensor, *choices: Any) -> Any:
+    if len(choices) == 1:
+        raise ArgumentError("give both choices or neither", "numpy.where")
+    return tt.where(condition, *choices) if choices else tt.nonzero(condition)
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+    """Unlike `tt.clip`, a bound can widen the result."""
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise ArgumentError("give a_min and a_max, or min and max, not both", "numpy.clip")
+    a, given = as_tensor(a), (min if a_min is None else a_min, max if a_max is None else a_max)
+    low, high = (tt.asarray(bound) if isinstance(bound, list | tuple) else bound for bound in given)
+    dtype = tt.result_type(a, *(bound for bound in (low, high) if bound is not None))
+    return tt.clip(a.astype(dtype, copy=False), low, high)
+
+
+def _inexact(x: Any) -> Tensor:
+    tensor = as_tensor(x)
+    return tensor.astype(tt.float64) if tensor.dtype.kind in "biu" else tensor
+
+
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    a, b = (each * 1.0 if isinstance(each, Tensor) else tt.asarray(np.asarray(each) * 1.0) for each in (a, b))
+    a, b = (
+        operand_like(_inexact(other), each) if type(each) in (int, float, complex) else _inexact(each)
+        for each, other in ((a, b), (b, a))
+    )
     close: Tensor = ((abs(a - b) <= atol + rtol * abs(b)) & tt.isfinite(b)) | (a == b)
     return close | (tt.isnan(a) & tt.isnan(b)) if equal_nan else close
 
 
-def _round(a: Tensor, decimals: int = 0) -> Any:
-    if decimals and a.dtype.kind in "biu":
-        return NotImplemented
-    return tt.round(a * 10.0**decimals) / 10.0**decimals if decimals else tt.round(a)
+def _round(a: Any, decimals: int = 0) -> Any:
+    a = as_tensor(a)
+    return NotImplemented if decimals < 0 and a.dtype.kind in "biu" else a.round(decimals)
+
+
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    before, after = (as_tensor(end) if n and end is not None else None for end in (prepend, append))
+    return tt.diff(a, axis=axis, n=n, prepend=before, append=after)
+
+
+def _full_like(a: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
+    if not np.ndim(fill_value):
+        return tt.full_like(a, fill_value, dtype=dtype)
+    return tt.broadcast_to(tt.asarray(fill_value, dtype=a.dtype if dtype is None else dtype), a.shape).clone()
+
+
+def _triangle(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda m, k=0: function(tt.broadcast_to(m, m.shape * 2) if m.ndim == 1 else m, k=k)
 
 
 def _unique(
@@ -131,6 +203,15 @@ def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     return NotImplemented
 
 
+def _pinv(a: Tensor, rcond: Any = None, *, rtol: Any = ...) -> Tensor:
+    """NumPy's default cutoff is not the standard's, which `rtol=None` asks for."""
+    if rtol is ...:
+        rtol = 1e-15 if rcond is None else rcond
+    elif rcond is not None:
+        raise ArgumentError("give rcond or rtol, not both", "numpy.linalg.pinv")
+    return tt.linalg.pinv(a, rtol=rtol)
+
+
 def _along_one_axis(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda a, n=None, axis=-1, norm=None: function(a, n=n, axis=axis, norm=norm or "backward")
 
@@ -145,8 +226,8 @@ def _like(function: Callable[..., Tensor]) -> Callable[..., Any]:
 
 # These have our signatures, or differ only in taking more by position.
 _SAME = (
-    *("astype", "broadcast_arrays", "broadcast_to", "cumulative_prod", "cumulative_sum", "einsum", "expand_dims"),
-    *("imag", "isin", "matrix_transpose", "moveaxis", "nonzero", "real", "reshape", "result_type", "squeeze"),
+    *("astype", "broadcast_to", "cumulative_prod", "cumulative_sum", "expand_dims"),
+    *("imag", "isin", "matrix_transpose", "moveaxis", "nonzero", "real", "reshape", "squeeze"),
     *("tile", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "meshgrid"),
 )
 
@@ -154,17 +235,21 @@ FUNCTIONS: Table = {
     **{name: getattr(tt, name) for name in _SAME},
     "shape": lambda a: a.shape,
     "ndim": lambda a: a.ndim,
-    "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    "size": lambda a, axis=None: math.prod(a.shape[at] for at in axes_of(a, axis)),
+    "result_type": lambda *given: tt.result_type(
+        *(np.dtype(each) if isinstance(each, type | str) else each for each in given)
+    ),
     "iscomplexobj": lambda x: x.dtype.kind == "c",
     "isrealobj": lambda x: x.dtype.kind != "c",
     "copy": lambda a: a.clone(),
     **{f"{name}_like": _like(getattr(tt, f"{name}_like")) for name in ("empty", "zeros", "ones")},
-    "full_like": lambda a, fill_value, dtype=None: tt.full_like(a, fill_value, dtype=dtype),
-    "tril": lambda m, k=0: tt.tril(m, k=k),
-    "triu": lambda m, k=0: tt.triu(m, k=k),
+    "full_like": _full_like,
+    "tril": _triangle(tt.tril),
+    "triu": _triangle(tt.triu),
     # Rearranging.
     "concatenate": lambda arrays, axis=0: tt.concat(arrays, axis=axis),
-    "stack": lambda arrays, axis=0: tt.stack(arrays, axis=axis),
+    "stack": lambda arrays, axis=0: tt.stack(list(map(as_tensor, arrays)), axis=axis),
+    "broadcast_arrays": lambda *args: tt.broadcast_arrays(*map(as_tensor, args)),
     "vstack": lambda tup: tt.concat([_at_least(2, part) for part in tup]),
     "hstack": _hstack,
     "atleast_1d": lambda a: _at_least(1, a),
@@ -176,15 +261,13 @@ FUNCTIONS: Table = {
     "roll": lambda a, shift, axis=None: tt.roll(a, shift, axis=axis),
     "repeat": lambda a, repeats, axis=None: tt.repeat(a, repeats, axis=axis),
     "pad": _pad,
-    "take": lambda a, indices, axis=None: tt.take(_flat_unless(a, axis), tt.asarray(indices), axis=axis),
+    "take": _take,
     "take_along_axis": lambda arr, indices, axis=-1: tt.take_along_axis(
         _flat_unless(arr, axis), indices, axis=axis or 0
     ),
     # Elements.
-    "where": lambda condition, *choices: tt.where(condition, *choices) if choices else tt.nonzero(condition),
-    "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: tt.clip(
-        a, min if a_min is None else a_min, max if a_max is None else a_max
-    ),
+    "where": _where,
+    "clip": _clip,
     "round": _round,
     "around": _round,
     "isclose": _isclose,
@@ -199,9 +282,7 @@ FUNCTIONS: Table = {
     "std": _spread(tt.std),
     "cumsum": Tensor.cumsum,
     "cumprod": Tensor.cumprod,
-    "diff": lambda a, n=1, axis=-1, prepend=None, append=None: tt.diff(
-        a, axis=axis, n=n, prepend=prepend, append=append
-    ),
+    "diff": _diff,
     "median": missing.median(skips_nan=False),
     "nanmedian": missing.median(skips_nan=True),
     "nansum": _skipping_nan(Tensor.sum, 0),
@@ -209,8 +290,8 @@ FUNCTIONS: Table = {
     "nancumsum": lambda a, axis=None, dtype=None: missing.filled(a, 0).cumsum(axis, dtype),
     "nancumprod": lambda a, axis=None, dtype=None: missing.filled(a, 1).cumprod(axis, dtype),
     "nanmean": missing.nanmean,
-    "nanvar": missing.spread(lambda variance: variance),
-    "nanstd": missing.spread(tt.sqrt),
+    "nanvar": _spread(missing.nanvar),
+    "nanstd": _spread(missing.nanstd),
     "nanmax": missing.extreme(tt.max, -math.inf),
     "nanmin": missing.extreme(tt.min, math.inf),
     "nanargmax": missing.position(tt.max, -math.inf),
@@ -218,10 +299,11 @@ FUNCTIONS: Table = {
     # Order.
     "sort": lambda a, axis=-1, kind=None, *, stable=None: tt.sort(_flat_unless(a, axis), axis=axis or 0),
     "argsort": lambda a, axis=-1, kind=None, *, stable=None: tt.argsort(_flat_unless(a, axis), axis=axis or 0),
-    "searchsorted": lambda a, v, side="left", sorter=None: tt.searchsorted(a, v, side=side, sorter=sorter),
+    "searchsorted": lambda a, v, side="left", sorter=None: tt.searchsorted(a, as_tensor(v), side=side, sorter=sorter),
     "unique": _unique,
     # Linear algebra.
     "dot": _dot,
+    "einsum": lambda *operands: tt.einsum(*operands) if isinstance(operands[0], str) else NotImplemented,
     "outer": lambda a, b: tt.linalg.outer(_flat_unless(a, None), _flat_unless(b, None)),
     "tensordot": lambda a, b, axes=2: tt.tensordot(a, b, axes=axes),
     "diagonal": lambda a, offset=0, axis1=0, axis2=1: tt.linalg.diagonal(
@@ -230,6 +312,8 @@ FUNCTIONS: Table = {
     "trace": lambda a, offset=0, axis1=0, axis2=1: np.diagonal(a, offset, axis1, axis2).sum(-1),
     **{f"linalg.{name}": getattr(tt.linalg, name) for name in tt.linalg.__all__},
     "linalg.norm": _norm,
+    "linalg.pinv": _pinv,
+    "linalg.matrix_rank": lambda A, *, rtol=None: tt.linalg.matrix_rank(A, rtol=rtol) if A.ndim > 1 else NotImplemented,
     "linalg.qr": lambda a, mode="reduced": (
         tt.linalg.qr(a, mode=mode) if mode in ("reduced", "complete") else NotImplemented
     ),

@@ -32,17 +32,21 @@ def nanmean(a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool =
     return _wide_mean(a, axis, keepdims).astype(floating_dtypes(a)[1], copy=False)
 
 
-def spread(finish: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    """`nanvar`, or a function of it."""
+def _wide_variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    centre, count = _wide_mean(x, axis, True), _present(x, axis, keepdims)
+    total = tt.where(tt.isnan(x), 0, squared_magnitude(x - centre)).sum(axis, keepdims=keepdims)
+    freedom = count.astype(total.dtype) - correction
+    return tt.where(freedom > 0, total / freedom, math.nan)
 
-    def reduce(a: Tensor, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        a = tt.asarray(a, dtype=dtype)
-        centre, count = _wide_mean(a, axis, True), _present(a, axis, keepdims)
-        total = tt.where(tt.isnan(a), 0, squared_magnitude(a - centre)).sum(axis, keepdims=keepdims)
-        variance = tt.where(count > ddof, total / (count.astype(total.dtype) - ddof), math.nan)
-        return finish(variance).astype(dtypes.real_dtype(floating_dtypes(a)[1]), copy=False)
 
-    return reduce
+def nanvar(x: Tensor, *, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    variance = _wide_variance(x, axis, correction, keepdims)
+    return variance.astype(dtypes.real_dtype(floating_dtypes(x)[1]), copy=False)
+
+
+def nanstd(x: Tensor, *, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    deviation = tt.sqrt(_wide_variance(x, axis, correction, keepdims))
+    return deviation.astype(dtypes.real_dtype(floating_dtypes(x)[1]), copy=False)
 
 
 def extreme(find: Callable[..., Tensor], loser: float) -> Callable[..., Tensor]:

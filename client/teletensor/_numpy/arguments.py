@@ -1,0 +1,105 @@
+"""Reads a call's arguments as NumPy does, which in places is not how teletensor's own functions would."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from teletensor_proto import dtypes
+
+from .._creation import asarray
+from .._tensor import Tensor
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+
+signature = functools.cache(inspect.signature)
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+# These choose how NumPy gets an answer, and not which.
+_HINTS = ("optimize", "overwrite_input")
+_UFUNC_DEFAULTS = {"casting": "same_kind", "order": "K", "subok": True, "dtype": None}
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def only_numpy_takes(value: Any) -> bool:
+    """Whether it holds text, dates, objects or a mask, none of which a tensor can."""
+    return any(
+        isinstance(leaf, np.ndarray) and (leaf.dtype.kind in "OUSMm" or isinstance(leaf, np.ma.MaskedArray))
+        for leaf in leaves(value)
+    )
+
+
+def exact(value: Any) -> Any:
+    """Lists of Python floats become float64 arrays, before the default dtype could round them."""
+    if not isinstance(value, list | tuple):
+        return value
+    kinds = set(map(type, leaves(value)))
+    if kinds & {float, complex} and kinds <= dtypes.SCALAR_KINDS.keys():
+        try:
+            return np.asarray(value)
+        except ValueError:
+            pass  # ragged, as the parts of a concatenation may be
+    return (list if isinstance(value, list) else tuple)(map(exact, value))
+
+
+def as_tensor(value: Any) -> Tensor:
+    """For the places where NumPy makes an array even of a scalar."""
+    return asarray(np.asarray(value) if isinstance(value, float | complex) else value)
+
+
+def _is(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(value, str) and isinstance(default, str) and value == default)
+
+
+def _without_defaults(kwargs: Kwargs, defaults: Kwargs) -> Kwargs:
+    defaults = defaults | {"where": True}
+    return {
+        key: value
+        for key, value in kwargs.items()
+        if key not in _HINTS
+        and value is not vars(np)["_NoValue"]
+        and not (key in defaults and _is(value, defaults[key]))
+    }
+
+
+def of_function(
+    theirs: Callable[..., Any], ours: Callable[..., Any], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """The same call, with names on the arguments that we lack by position, and without those that say nothing."""
+    try:
+        known = signature(theirs).parameters
+    except ValueError:  # older versions of NumPy have none for their C functions
+        return args, _without_defaults(kwargs, {})
+    taken = signature(ours).parameters
+    if not any(each.kind is each.VAR_POSITIONAL for each in taken.values()):
+        count = sum(each.kind in _POSITIONAL for each in taken.values())
+        args, kwargs = args[:count], dict(zip(list(known)[count:], args[count:], strict=False)) | kwargs
+    return args, _without_defaults(kwargs, {name: each.default for name, each in known.items() if name not in taken})
+
+
+def of_ufunc(kwargs: Kwargs) -> Kwargs:
+    """Without those that say nothing, and with `out` as the one array that it is."""
+    return _without_defaults(kwargs, _UFUNC_DEFAULTS) | ({"out": kwargs["out"][0]} if "out" in kwargs else {})
+
+
+def in_numpys_loop(ufunc: np.ufunc, inputs: Args, dtype: Any, out: Any) -> Args:
+    """The inputs in the dtypes that NumPy would compute in, for this `dtype` and `out`. It raises if there are none."""
+    weak = (int, float, complex)
+    if all(type(each) in weak for each in inputs):
+        inputs = tuple(map(np.asarray, inputs))
+    inputs = tuple(each if type(each) in weak else asarray(exact(each)) for each in inputs)
+    given = (*(type(each) if type(each) in weak else each.dtype for each in inputs), getattr(out, "dtype", None))
+    loop = ufunc.resolve_dtypes(given, signature=(*(None for _ in inputs), None if dtype is None else np.dtype(dtype)))
+    return tuple(
+        each if type(each) in weak else asarray(each, dtype=wanted) for each, wanted in zip(inputs, loop, strict=False)
+    )

@@ -1,0 +1,60 @@
+"""The methods that people type by habit, against those of an array."""
+
+import numpy as np
+import pytest
+
+import teletensor as tt
+from tests.support.arrays import assert_close, sample
+
+REDUCTIONS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "all", "any", "var", "std")
+CALLS = [
+    *(f"x.{name}({arguments})" for name in REDUCTIONS for arguments in ("", "1", "axis=-1, keepdims=True")),
+    *("x.sum((0, 2), 'float32')", "x.cumsum()", "x.cumsum(1)", "x.cumprod(axis=-1, dtype='float32')"),
+    *("x.argsort()", "x.argsort(0)", "x.clip(-1, 1)", "x.clip(max=0)", "x.astype('int8')"),
+    *("x.round()", "x.round(2)", "(1e6 * x).round(-5)", "x.astype(int).round(1)"),
+    *("x.real", "x.imag", "(x > 0).real", "(x > 0).imag", "(x + 2j).real", "(x + 2j).imag", "(x + 2j).conj()"),
+    *("x.reshape(4, -1)", "x.reshape((6, 4))", "x.reshape(-1)", "x.mT.ravel()", "x.mT.flatten()"),
+    *("x[:1, :1].squeeze()", "x[:1, :1].squeeze(1)", "x.swapaxes(0, -1)", "x.to_device(x.device)"),
+    *("x.transpose()", "x.transpose(1, 2, 0)", "x.transpose((2, 0, 1))", "x[0].transpose(1, 0)"),
+]
+
+
+@pytest.fixture(scope="module")
+def session(server):
+    with tt.connect(server.grpc_url, new=True) as connected:
+        yield connected
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_method_gives_what_an_arrays_gives_without_waiting(call, session):
+    array = sample((2, 3, 4), "float64")
+    before = session.stats().round_trips
+    result = eval(call, {"x": tt.asarray(array)})
+    assert (type(result), session.stats().round_trips) == (tt.Tensor, before)
+    assert_close(result, eval(call, {"x": array}))
+
+
+@pytest.mark.parametrize(
+    "call", ["x.ravel()", "x.flatten()", "x.real", "x.transpose()", "x.astype(x.dtype)", "x.round()", "x.clip()"]
+)
+def test_a_method_gives_a_view_where_an_arrays_does(call, session):
+    array, tensor = np.zeros((2, 2)), tt.zeros((2, 2), dtype=tt.float64)
+    for x in (array, tensor):
+        eval(call, {"x": x})[...] = 1
+    assert_close(tensor, array)
+
+
+def test_variance_takes_the_standards_correction(session):
+    array = sample((5,), "float64")
+    assert_close(tt.asarray(array).var(correction=1), array.var(ddof=1))
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 3, 4)])
+def test_a_transpose_that_pytorch_and_numpy_read_differently_is_refused(shape, session):
+    with pytest.raises(ValueError, match=r"swapaxes\(0, 1\)"):
+        tt.ones(shape).transpose(0, 1)
+
+
+def test_rounding_integers_to_tens_is_refused_with_advice(session):
+    with pytest.raises(ValueError, match="astype"):
+        tt.arange(20).round(-1)
