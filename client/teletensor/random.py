@@ -5,6 +5,7 @@ same `seed` give the same numbers, whatever other sessions do.
 """
 
 import itertools
+import math
 import secrets
 import weakref
 from collections.abc import Iterator, Sequence
@@ -23,8 +24,9 @@ from ._composite import axis_of, composite
 from ._creation import asarray, require_device
 from ._dispatch import apply
 from ._dtypes import DTypeLike
-from ._elementwise import minimum, nextafter
+from ._elementwise import minimum, nextafter, where
 from ._gathering import take
+from ._inspection import finfo
 from ._manipulation import broadcast_shapes
 from ._queue import OpQueue
 from ._session import current_queue
@@ -75,19 +77,24 @@ def uniform(
     dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Uniform values from `low` up to, but without, `high`."""
+    """Uniform values from `low` up to, but without, `high`; NaN where tensors give these in the wrong order."""
     shape, target, (start, stop) = _parameters(size, dtype, low, high)
-    if isinstance(start, float) and isinstance(stop, float):
-        if not start <= stop:
-            raise ArgumentError(f"low must not be more than high, but they are {low} and {high}")
-        if (start, stop) == (0, 1):
-            return _draw(ops.UNIFORM, device, shape=shape, dtype=target)
+    limit = finfo(target).max
+    for bound in (start, stop):
+        if isinstance(bound, float) and not abs(bound) <= limit:
+            raise ArgumentError(f"the bounds must be finite in {target}, but one is {bound}")
+    ordered = start <= stop
+    if ordered is False:
+        raise ArgumentError(f"low must not be more than high, but they are {low} and {high}")
+    if ordered is True and (start, stop) == (0, 1):
+        return _draw(ops.UNIFORM, device, shape=shape, dtype=target)
+    fractions = _draw(ops.UNIFORM, device, shape=shape, dtype=dtypes.widened(target))
+    # In halves, because the distance between the bounds could overflow.
+    values: Tensor = (fractions * (stop / 2 - start / 2) + start / 2) * 2
     # Rounding could reach the upper end.
     last = nextafter(asarray(stop, dtype=target), asarray(start, dtype=target))
-    span = stop - start
-    return minimum(
-        (_draw(ops.UNIFORM, device, shape=shape, dtype=dtypes.widened(target)) * span + start).astype(target), last
-    )
+    values = minimum(values.astype(target, copy=False), last)
+    return values if ordered is True else where(ordered, values, math.nan)
 
 
 @composite
