@@ -149,10 +149,13 @@ if TYPE_CHECKING:
     bfloat16: _DType
 else:
 
-    def __getattr__(name: str) -> _DType:
+    def __getattr__(name: str) -> object:
         # bfloat16 comes from ml_dtypes, which takes longer to import than all the rest.
         if name == "bfloat16":
             return _as_dtype(name)
+        # Not public: xarray calls NumPy's name for it on any namespace, whenever it reorders dimensions.
+        if name == "transpose":
+            return lambda x, axes=None: x.transpose() if axes is None else permute_dims(x, axes)
         raise AttributeError(f"module 'teletensor' has no attribute {name!r}")
 
 
