@@ -14,8 +14,9 @@ from teletensor_proto.dtypes import DType as _DType
 from teletensor_proto.dtypes import as_dtype as _as_dtype
 from teletensor_proto.errors import TeletensorError
 
-from . import fft, linalg, random
-from ._creation import arange, asarray, empty, from_data, full, ones, zeros
+from . import fft, linalg, random, testing
+from ._comparison import array_equal, mean_abs_diff
+from ._creation import arange, asarray, empty, from_data, full, ones, symbol, zeros
 from ._dlpack import from_dlpack
 from ._dtypes import get_default_dtype, set_default_dtype
 from ._einsum import einsum
@@ -24,6 +25,7 @@ from ._elementwise import (
     acos,
     acosh,
     add,
+    affine,
     asin,
     asinh,
     atan,
@@ -102,6 +104,7 @@ from ._manipulation import (
     expand_dims,
     flip,
     moveaxis,
+    narrow,
     permute_dims,
     reshape,
     roll,
@@ -114,11 +117,13 @@ from ._methods import API_VERSIONS as _API_VERSIONS
 from ._nn import embedding, gelu, layer_norm, softmax
 from ._padding import pad
 from ._patterns import empty_like, eye, full_like, linspace, meshgrid, ones_like, tril, triu, zeros_like
+from ._printing import set_printoptions
 from ._reduction import all, any, argmax, argmin, cumulative_prod, cumulative_sum, max, mean, min, prod, sum
-from ._session import Session, SessionStats, connect
+from ._session import Session, SessionStats, connect, devices
 from ._sets import isin, unique_all, unique_counts, unique_inverse, unique_values
 from ._sorting import argsort, searchsorted, sort, topk
-from ._statistics import count_nonzero, diff, logsumexp, std, var
+from ._statistics import count_nonzero, diff, logsumexp, normalize_sum, std, var
+from ._storage import as_strided, shares_memory
 from ._tensor import Tensor
 from ._transfer import read
 
@@ -144,6 +149,9 @@ float32 = _as_dtype("float32")
 float64 = _as_dtype("float64")
 complex64 = _as_dtype("complex64")
 complex128 = _as_dtype("complex128")
+string = _as_dtype("string")
+bytes = _as_dtype("bytes")
+dim = _as_dtype("dim")
 
 if TYPE_CHECKING:
     bfloat16: _DType
@@ -170,12 +178,15 @@ __all__ = [
     "acos",
     "acosh",
     "add",
+    "affine",
     "all",
     "any",
     "arange",
     "argmax",
     "argmin",
     "argsort",
+    "array_equal",
+    "as_strided",
     "asarray",
     "asin",
     "asinh",
@@ -194,6 +205,7 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
+    "bytes",
     "can_cast",
     "ceil",
     "clip",
@@ -208,7 +220,9 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "devices",
     "diff",
+    "dim",
     "divide",
     "e",
     "einsum",
@@ -271,16 +285,19 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "mean_abs_diff",
     "meshgrid",
     "min",
     "minimum",
     "moveaxis",
     "multiply",
     "nan",
+    "narrow",
     "negative",
     "newaxis",
     "nextafter",
     "nonzero",
+    "normalize_sum",
     "not_equal",
     "ones",
     "ones_like",
@@ -303,6 +320,8 @@ __all__ = [
     "scatter_add",
     "searchsorted",
     "set_default_dtype",
+    "set_printoptions",
+    "shares_memory",
     "sign",
     "signbit",
     "sin",
@@ -314,13 +333,16 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "string",
     "subtract",
     "sum",
+    "symbol",
     "take",
     "take_along_axis",
     "tan",
     "tanh",
     "tensordot",
+    "testing",
     "tile",
     "topk",
     "tril",

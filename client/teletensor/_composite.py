@@ -10,9 +10,9 @@ from teletensor_proto.errors import TeletensorError
 from teletensor_proto.layout import Shape, normalize_axes
 from teletensor_proto.ops import params
 
-from ._creation import tensor_from
-from ._dispatch import queue_of
-from ._session import pinned_queue
+from ._creation import tensors_from
+from ._dispatch import place_of
+from ._session import pinned_place
 from ._tensor import Tensor
 
 Arguments = ParamSpec("Arguments")
@@ -20,19 +20,19 @@ Result = TypeVar("Result")
 
 
 @contextmanager
-def beside(values: tuple[Any, ...]) -> Iterator[None]:
-    """New tensors go to the session of the tensors among `values`."""
-    token = pinned_queue.set(queue_of(values))
+def beside(values: tuple[Any, ...], device: str | None = None) -> Iterator[None]:
+    """New tensors go to the session of the tensors among `values`, and by default to the device of the first."""
+    token = pinned_place.set(place_of(values).on(device))
     try:
         yield
     finally:
-        pinned_queue.reset(token)
+        pinned_place.reset(token)
 
 
 def composite(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make a composition behave like one op.
 
-    Its errors carry its name, what it creates joins its operands' session, and arrays or lists that are given
+    Its errors carry its name, what it creates goes beside its operands, and arrays or lists that are given
     for its leading `Tensor` parameters are uploaded.
     """
     leading = len(list(itertools.takewhile(lambda kind: kind is Tensor, function.__annotations__.values())))
@@ -40,8 +40,10 @@ def composite(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     @functools.wraps(function)
     def composed(*args: Any, **kwargs: Any) -> Result:
         try:
-            with beside((*args, *kwargs.values())):
-                given: Any = (*(tensor_from(arg, None, None) for arg in args[:leading]), *args[leading:])
+            with beside((*args, *kwargs.values()), kwargs.get("device")):
+                given: Any = args
+                if not all(isinstance(arg, Tensor) for arg in args[:leading]):
+                    given = (*tensors_from(args[:leading]), *args[leading:])
                 return function(*given, **kwargs)
         except TeletensorError as error:
             # One with a site was found by the server, in an op that its message should go on naming.

@@ -5,111 +5,116 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from teletensor_proto import dtypes, hostdata
+from teletensor_proto import dims, dtypes, hostdata, objects
 from teletensor_proto.dtypes import DType, Scalar
-from teletensor_proto.errors import ArgumentError, DTypeError, TeletensorError, shown
-from teletensor_proto.hostdata import HostArray
+from teletensor_proto.errors import ArgumentError, DTypeError, TeletensorError
 from teletensor_proto.layout import dense
 from teletensor_proto.ops import Op, creation, elementwise, manipulation, params
 
-from . import _dispatch, _dtypes, _tensor, _transfer
+from . import _dispatch, _dtypes, _host_values, _storage, _tensor, _transfer
 from ._dtypes import DTypeLike
-from ._queue import OpQueue
-from ._session import current_queue
+from ._session import Place, current_place
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
 
-class _HoldsArraysError(Exception):
-    """Nested lists hold something other than Python numbers."""
-
-
-def _python_number(leaf: Any) -> Scalar:
-    if isinstance(leaf, np.generic) or hasattr(leaf, "__array__"):
-        raise _HoldsArraysError
-    if isinstance(leaf, int | float | complex):  # a subclass, such as an IntEnum
-        return int(leaf) if isinstance(leaf, int) else float(leaf) if isinstance(leaf, float) else complex(leaf)
-    raise DTypeError(f"expected a number, an array or lists of them, but got {shown(leaf)}")
-
-
-def _first_tensor(data: Any) -> "Tensor | None":
-    if isinstance(data, list | tuple):
-        return next((found for item in data if (found := _first_tensor(item)) is not None), None)
-    return data if isinstance(data, _tensor.Tensor) else None
-
-
-def _through_numpy(data: Any) -> HostArray:
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        raise ArgumentError(f"the data is ragged: {error}") from None
-    if array.dtype.kind in "OUS":
-        raise DTypeError(f"expected a number, an array or lists of them, but got {shown(data)}")
-    dtypes.as_dtype(array.dtype)
-    return array
-
-
-def tensor_from(data: Any, dtype: DType | None, queue: OpQueue | None) -> "Tensor":
-    """`data` as a tensor. Host data goes to `queue`, or else to the current session."""
-    if isinstance(data, _tensor.Tensor):
-        return data if dtype is None or dtype == data.dtype else _dispatch.apply(elementwise.ASTYPE, data, dtype=dtype)
-    if isinstance(data, list | tuple | range | int | float | complex) and not isinstance(data, np.generic):
+def tensor_from(data: Any, dtype: DType | None, place: Place | None, floats: DType | None = None) -> "Tensor":
+    """`data` as a tensor. Host data goes to `place`, or else to the current one."""
+    if not isinstance(data, _tensor.Tensor):
         try:
-            array = hostdata.from_nested(data, dtype, _dtypes.default_float, _python_number)
-        except _HoldsArraysError:
-            if (first := _first_tensor(data)) is not None and isinstance(data, list | tuple):
-                parts = (tensor_from(item, dtype, first._queue) for item in data)
-                return _dispatch.apply(manipulation.STACK, *parts)
-            array = _through_numpy(data)
-    else:
-        array = _through_numpy(data)
-    return _transfer.upload(queue or current_queue(), array, dtype or dtypes.as_dtype(array.dtype))
+            array, held = _host_values.convert(data, dtype, floats or _dtypes.default_float)
+        except _host_values.HoldsTensorError as found:
+            return _dispatch.apply(
+                manipulation.STACK, *(tensor_from(item, dtype, found.tensor._place) for item in data)
+            )
+        if dtype is not None and not (dtypes.is_object(held) or dtypes.is_object(dtype)):
+            held = dtype  # numbers are cast on the way
+        data = _transfer.upload(place or current_place(), array, held)
+    tensor: Tensor = data
+    return (
+        tensor if dtype is None or dtype == tensor.dtype else _dispatch.apply(elementwise.ASTYPE, tensor, dtype=dtype)
+    )
 
 
-def require_device(device: str | None, actual: str | None = None) -> None:
-    if device is not None and device != (actual := actual or current_queue().device):
-        raise ArgumentError(f"there is no device {shown(device)}; the server computes on {actual!r}")
+def tensors_from(values: Sequence[Any], others: Sequence[Any] = ()) -> list["Tensor"]:
+    """Operands beside one another. Like a Python float, a list of them is not rounded to meet a float64 tensor."""
+    everything = (*values, *others)
+    precisions = (dtypes.real_dtype(each.dtype) for each in everything if isinstance(each, _tensor.Tensor))
+    floats = dtypes.FLOAT64 if dtypes.FLOAT64 in precisions else None
+    place = _dispatch.place_of(everything)
+    return [tensor_from(value, None, place, floats) for value in values]
 
 
 def asarray(
     obj: Any, /, *, dtype: DTypeLike | None = None, device: str | None = None, copy: bool | None = None
 ) -> "Tensor":
-    """A tensor from a NumPy array, a number, nested lists or another tensor.
+    """A tensor from a NumPy array, a number, a string, nested lists or another tensor.
 
     An array keeps its dtype. Python integers become int64, and floats the default dtype. The data may change
-    once this returns. A tensor is returned as it is, unless `copy=True` or its dtype differs.
+    once this returns. A tensor is returned as it is, unless `copy=True` or its dtype or device differs.
     """
     try:
         wanted = None if dtype is None else _dtypes.resolve(dtype)
         is_tensor = isinstance(obj, _tensor.Tensor)
-        require_device(device, obj.device if is_tensor else None)
-        if copy is False and not (is_tensor and (wanted is None or wanted == obj.dtype)):
-            raise ArgumentError("copy=False, but uploading or converting makes a copy")
-        tensor = tensor_from(obj, wanted, None)
+        if copy is False and not (
+            is_tensor and (wanted is None or wanted == obj.dtype) and obj._place.on(device) == obj._place
+        ):
+            raise ArgumentError("copy=False, but uploading, moving or converting makes a copy")
+        if not is_tensor:
+            obj, copy = tensor_from(obj, wanted, None if device is None else current_place().on(device)), False
+        tensor: Tensor = obj if device is None and wanted is None else obj.to(device, wanted)
     except TeletensorError as error:
         error.op = error.op or "asarray"
         raise
     return tensor.clone() if copy and tensor is obj else tensor
 
 
-def from_data(buffer: Any, /, shape: int | Sequence[int], dtype: DTypeLike) -> "Tensor":
-    """A tensor from raw little-endian bytes in C order, such as `bytes`, a `memoryview` or an `mmap`."""
+def from_data(
+    buffer: Any,
+    /,
+    shape: int | Sequence[int],
+    dtype: DTypeLike,
+    strides: Sequence[int] | None = None,
+    *,
+    device: str | None = None,
+) -> "Tensor":
+    """A tensor from raw little-endian bytes, such as `bytes`, a `memoryview` or an `mmap`.
+
+    They are exactly its elements in C order. With `strides`, in elements, the tensor has that layout, and the
+    bytes must reach as far as it does.
+    """
     try:
-        spec = dense(params.integers(shape), _dtypes.resolve(dtype), "")
+        place = current_place().on(device)
+        stored = spec = dense(params.integers(shape), _dtypes.resolve(dtype), place.device)
+        dtypes.ANY.require(spec.dtype)
         try:
             raw = np.frombuffer(buffer, np.uint8)
         except (TypeError, ValueError, BufferError) as error:
             raise DTypeError(f"needs contiguous bytes: {error}") from None
-        hostdata.require_byte_count(raw.size, spec)
+        if strides is not None:
+            spec = manipulation.AS_STRIDED.infer((spec,), {"shape": shape, "strides": strides}, "").outputs[0]
+            spec.require_within(raw.size)
+            stored = dense((spec.extent,), spec.dtype, spec.device)
+            raw = raw[: stored.nbytes]
+        hostdata.require_byte_count(raw.size, stored)
     except TeletensorError as error:
         error.op = "from_data"
         raise
-    return _transfer.upload(current_queue(), raw.view(spec.dtype).reshape(spec.shape), spec.dtype)
+    tensor = _transfer.upload(place, raw.view(spec.dtype).reshape(stored.shape), spec.dtype)
+    return tensor if strides is None else _storage.as_strided(tensor, spec.shape, spec.strides)
+
+
+def symbol(name: str, /, *, device: str | None = None) -> "Tensor":
+    """A 0-d dim tensor that stands for an integer which is not known yet."""
+    return asarray(dims.symbol(name), device=device)
 
 
 def _create(op: Op, *operands: Any, dtype: DTypeLike, device: str | None, **attrs: Any) -> "Tensor":
-    require_device(device)
+    if device is not None:
+        place = _dispatch.place_of(operands).on(device)
+        attrs["device"] = place.device
+        operands = tuple(x if type(x) in dtypes.SCALAR_KINDS else asarray(x, device=device) for x in operands)
     return _dispatch.apply(op, *operands, dtype=_dtypes.resolve(dtype), **attrs)
 
 
@@ -130,14 +135,14 @@ def ones(shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: 
 
 def full(
     shape: int | Sequence[int],
-    fill_value: Scalar,
+    fill_value: "Scalar | str | bytes | Tensor",
     *,
     dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> "Tensor":
     """A tensor that holds one value. By default it has the dtype that `asarray` would give the value."""
     if dtype is None:
-        dtype = getattr(fill_value, "dtype", type(fill_value))
+        dtype = objects.dtype_of(fill_value) or getattr(fill_value, "dtype", type(fill_value))
     return _create(creation.FULL, fill_value, shape=shape, dtype=dtype, device=device)
 
 

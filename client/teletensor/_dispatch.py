@@ -9,9 +9,9 @@ from teletensor_proto.errors import ArgumentError, DTypeError, TeletensorError
 from teletensor_proto.ops import Call, Effect, Op
 from teletensor_proto.ops.indexing import ASSIGN
 
-from . import _creation, _dtypes, _tensor
+from . import _creation, _dtypes, _storage, _tensor
 from ._queue import OpQueue
-from ._session import current_queue
+from ._session import Place, current_place, current_queue
 from ._sites import caller_site
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ def apply(op: Op, *operands: Any, **attrs: Any) -> "Tensor":
     # Made before the op is queued, so that an interrupt in between leaks nothing on the server.
     result = _tensor.new_tensor(queue, call.outputs[0])
     if call.effect is _VIEW:
-        result._family = operands[0]._family = operands[0]._family or object()
+        result._storage = operands[0]._storage or _storage.storage_of(operands[0])
+        result._storage.views.add(result._id)
     instruction = (op.name, (result._id,), references, call.attrs, caller_site(2))
     queue.push((instruction,), 1 + call.work * queue.cost_per_work)
     return result
@@ -54,7 +55,9 @@ def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
     result = call.outputs[0]
     if result.shape != target.shape:
         raise ArgumentError(f"a result of shape {result.shape} does not fit in place into {target.shape}", op.name)
-    if dtypes.kind_of(result.dtype) > dtypes.kind_of(target.dtype):
+    if result.dtype != target.dtype and (
+        call.on_objects or dtypes.kind_of(result.dtype) > dtypes.kind_of(target.dtype)
+    ):
         raise DTypeError(f"a {result.dtype} result cannot be stored in place as {target.dtype}", op.name)
     work = call.work + ASSIGN.infer((target._spec, result), None, queue.device).work
     temporary, site = queue.new_id(), caller_site(2)
@@ -89,7 +92,9 @@ def _prepare(
         else:
             return _prepare(op, _uploaded(op, operands), attrs)
     if queue is None:
-        queue = current_queue()
+        queue, device = current_place()
+        if device != queue.device and "device" in op.params:
+            attrs.setdefault("device", device)
     if _dtypes.default_float is not _FLOAT32 and "float_dtype" in op.params:
         attrs["float_dtype"] = _dtypes.default_float
     call = op.infer(tuple(kinds), attrs, queue.device)
@@ -120,16 +125,22 @@ def queue_of(values: tuple[Any, ...]) -> OpQueue:
     return queues.pop() if queues else current_queue()
 
 
+def place_of(values: tuple[Any, ...]) -> Place:
+    """Beside the first tensor among `values`, or the current place if there is none."""
+    first = next((value for value in values if isinstance(value, _tensor.Tensor)), None)
+    return current_place() if first is None else Place(queue_of(values), first.device)
+
+
 def _uploaded(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """Arrays and lists become tensors beside the other operands. A NumPy scalar keeps its dtype."""
-    queue = queue_of(operands)
+    tensors = list({(x._queue, x.dtype): x for x in operands if isinstance(x, _tensor.Tensor)}.values())
 
     def convert(operand: Any) -> Any:
         if not isinstance(operand, np.generic):
             for scalar_type in dtypes.SCALAR_KINDS:
                 if isinstance(operand, scalar_type):
                     return scalar_type(operand)
-        return _creation.tensor_from(operand, None, queue)
+        return operand if isinstance(operand, _tensor.Tensor) else _creation.tensors_from((operand,), tensors)[0]
 
     try:
         return tuple(map(convert, operands))

@@ -21,8 +21,8 @@ def export(
         raise ExchangeError("a tensor lives on the server, so it cannot be exported without a copy")
     if stream is not None or (device is not None and tuple(device) != HOST):
         raise ExchangeError("a tensor is exported to this process's CPU memory only, with no stream")
-    if dtypes.name_of(x.dtype) == "bfloat16":
-        raise ExchangeError("bfloat16 cannot be exported through DLPack; convert with astype(tt.float32)")
+    if dtypes.name_of(x.dtype) == "bfloat16" or dtypes.is_object(x.dtype):
+        raise ExchangeError(f"{x.dtype} cannot be exported through DLPack; convert with astype(tt.float32)")
     if max_version is not None and np.lib.NumpyVersion(np.__version__) >= "2.1.0":
         return x.into_data().__dlpack__(max_version=max_version)
     return x.into_data().__dlpack__()

@@ -363,3 +363,9 @@ def clip(x: Tensor, /, min: "Operand | None" = None, max: "Operand | None" = Non
         dtypes.ORDERED.require(x.dtype)
         return x.clone()
     return result.astype(x.dtype, copy=False) if dtypes.kind_of(result.dtype) is dtypes.kind_of(x.dtype) else result
+
+
+@composite
+def affine(x: Tensor, /, mul: Operand, add: Operand) -> Tensor:
+    """`x * mul + add`, which the server fuses."""
+    return x * mul + add

@@ -8,7 +8,7 @@ from teletensor_proto.ops import indexing, params, sorting
 
 from . import _indexing
 from ._composite import axis_of, composite
-from ._creation import arange, asarray
+from ._creation import arange, asarray, tensors_from
 from ._dispatch import apply, apply_write
 from ._manipulation import broadcast_to, repeated
 from ._tensor import Operand, Tensor
@@ -55,8 +55,8 @@ def scatter_add(x: Tensor, /, axis: int, index: Tensor, src: Operand) -> Tensor:
     """A copy of `x` with each of `src` added at the place that `gather` would read. Repeated places add up."""
     index = asarray(index)
     grid = _grid_within(x, index, axis)
-    if np.ndim(src) == index.ndim:
-        src = asarray(src)[tuple(map(slice, index.shape))]
+    if type(src) not in dtypes.SCALAR_KINDS and (values := tensors_from((x, src))[1]).ndim == index.ndim:
+        src = values[tuple(map(slice, index.shape))]
     result = x.clone()
     apply_write(indexing.INDEX_ADD, result, src, *grid)
     return result

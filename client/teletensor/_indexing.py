@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from teletensor_proto import dtypes
+from teletensor_proto.dims import Dim
 from teletensor_proto.errors import DTypeError, OutOfRangeError, shown
-from teletensor_proto.layout import Shape, reshaped_strides
-from teletensor_proto.ops import elementwise, indexing, manipulation
+from teletensor_proto.layout import Shape, dense_strides, reshaped_strides
+from teletensor_proto.ops import elementwise, indexing, manipulation, params
 from teletensor_proto.ops.indexing import ELLIPSIS, KeyItem
 
 from . import _creation, _dispatch, _tensor, _transfer
@@ -64,7 +65,7 @@ def _key_item(x: "Tensor", item: Any) -> KeyItem | _Picker:
         return _slice_part(item.start), _slice_part(item.stop), _slice_part(item.step)
     if isinstance(item, _tensor.Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
         is_empty_list = isinstance(item, list | tuple | range) and not item
-        tensor = _creation.tensor_from(item, dtypes.INT64 if is_empty_list else None, x._queue)
+        tensor = _creation.tensor_from(item, dtypes.INT64 if is_empty_list else None, x._place)
         if tensor.dtype.kind not in "biu":
             raise OutOfRangeError(f"an array of indices must hold integers or booleans, not {tensor.dtype}")
         is_local_mask = tensor.dtype == dtypes.BOOL and tensor is not item
@@ -153,8 +154,8 @@ def get_item(x: "Tensor", key: Any) -> "Tensor":
 
 def _written_value(x: "Tensor", value: Any, selection: _Selection) -> Any:
     """A scalar, or a tensor without the leading axes of length 1 that the selection lacks."""
-    if isinstance(value, list | tuple | range | np.ndarray):
-        value = _creation.tensor_from(value, x.dtype, x._queue)
+    if isinstance(value, list | tuple | range | np.ndarray | str | bytes | Dim) or dtypes.is_object(x.dtype):
+        value = _creation.tensor_from(value, x.dtype, x._place)
     if not isinstance(value, _tensor.Tensor):
         return value
     _dispatch.queue_of((x, value))
@@ -181,7 +182,7 @@ def _assign_by_mask(selection: _Selection, value: Any) -> None:
         value = _dispatch.apply(manipulation.BROADCAST_TO, value.astype(view.dtype, copy=False), shape=selected)
         value = value[*(slice(None),) * axis, *(None,) * (mask.rank - 1), ...]
     elif dtypes.SCALAR_KINDS.get(type(value), math.inf) > dtypes.kind_of(view.dtype):
-        value = _creation.tensor_from(value, view.dtype, view._queue)
+        value = _creation.tensor_from(value, view.dtype, view._place)
     _dispatch.apply_in_place(elementwise.WHERE, view, mask.tensor[..., *(None,) * trailing], value, view)
 
 
@@ -195,7 +196,7 @@ def set_item(x: "Tensor", key: Any, value: "Operand") -> None:
         _dispatch.apply_write(indexing.INDEX_ASSIGN, view, written, *indices, axis=axis)
     # `x[key] += 1` has already written through the view that it now assigns to itself.
     elif not (
-        isinstance(value, _tensor.Tensor) and value._family is view._family and value._spec.same_elements(view._spec)
+        isinstance(value, _tensor.Tensor) and value._storage is view._storage and value._spec.same_elements(view._spec)
     ):
         _dispatch.apply_write(indexing.ASSIGN, view, written)
 
@@ -208,3 +209,16 @@ def add_at(x: "Tensor", key: Any, value: "Operand") -> None:
         _dispatch.apply_write(indexing.INDEX_ADD, view, value, *indices, axis=selection.axis)
     else:
         _dispatch.apply_in_place(elementwise.ADD, selection.view, selection.view, value)
+
+
+def element(x: "Tensor", index: tuple[Any, ...]) -> "Tensor":
+    """A 0-d view, by an index for each axis or by one position in C order."""
+    coordinates = params.integers(index[0] if len(index) == 1 else index)
+    if len(coordinates) == 1 and x.ndim != 1:
+        if not -x.size <= coordinates[0] < x.size:
+            raise OutOfRangeError(f"position {coordinates[0]} is out of range for {x.size} elements", "item")
+        position = coordinates[0] % x.size
+        coordinates = tuple(position // step % n for step, n in zip(dense_strides(x.shape), x.shape, strict=True))
+    if len(coordinates) != x.ndim:
+        raise OutOfRangeError(f"needs an index for each axis of shape {x.shape}, but got {coordinates}", "item")
+    return x[*coordinates, ...]

@@ -11,9 +11,8 @@ from teletensor_proto.errors import ArgumentError, shown
 from teletensor_proto.layout import MAX_RANK
 
 from . import _dtypes
-from ._creation import require_device
 from ._dtypes import DTypeLike
-from ._session import current_queue
+from ._session import current_place, current_queue
 from ._tensor import Tensor
 
 DTypeKind: TypeAlias = "DType | str | tuple[DType | str, ...]"
@@ -98,6 +97,8 @@ def result_type(*arrays_and_dtypes: Tensor | DTypeLike | Scalar) -> DType:
 def can_cast(from_: DTypeLike | Tensor, to: DTypeLike, /) -> bool:
     """Whether the first dtype promotes to the second."""
     source, target = _dtype_of(from_), _dtypes.resolve(to)
+    if dtypes.is_object(source) or dtypes.is_object(target):
+        return source == target or (target is dtypes.DIM and source.kind in "iu")
     mixes_signs = {source.kind, target.kind} == {"i", "u"} and dtypes.UINT64 in (source, target)
     return not mixes_signs and dtypes.promote(source, target) == target
 
@@ -112,10 +113,10 @@ class NamespaceInfo:
         return current_queue().device
 
     def devices(self) -> tuple[str, ...]:
-        return (self.default_device(),)
+        return current_queue().devices
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
-        require_device(device)
+        current_place().on(device)
         return {
             "real floating": _dtypes.resolve(float),
             "complex floating": _dtypes.resolve(complex),
@@ -125,7 +126,7 @@ class NamespaceInfo:
 
     def dtypes(self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
         """The standard's dtypes, which leave out half precision."""
-        require_device(device)
+        current_place().on(device)
         standard = {name: np.dtype(name) for name in dtypes.NAMES if not name.endswith("float16")}
         return {name: dtype for name, dtype in standard.items() if kind is None or isdtype(dtype, kind)}
 

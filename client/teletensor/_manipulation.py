@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from teletensor_proto import layout
-from teletensor_proto.errors import ArgumentError
+from teletensor_proto.errors import ArgumentError, OutOfRangeError
 from teletensor_proto.ops import elementwise, manipulation, params
 
 from . import _dtypes
 from ._composite import along, axes_of, axis_of, composite
-from ._creation import asarray, require_device
+from ._creation import asarray
 from ._dispatch import apply
 from ._dtypes import DTypeLike
 from ._tensor import Tensor
@@ -21,7 +21,8 @@ def astype(x: Tensor, dtype: DTypeLike, /, *, copy: bool = True, device: str | N
     With `copy=False`, a tensor that has the dtype is returned as it is.
     """
     target = _dtypes.resolve(dtype)
-    require_device(device, x.device if isinstance(x, Tensor) else None)
+    if device is not None and (moved := asarray(x, dtype=target, device=device)) is not x:
+        return moved
     if not copy and isinstance(x, Tensor) and x.dtype == target:
         return x
     return apply(elementwise.ASTYPE, x, dtype=target)
@@ -90,6 +91,28 @@ def squeeze(x: Tensor, /, axis: int | tuple[int, ...] | None = None) -> Tensor:
     if axis is not None and any(x.shape[at] != 1 for at in axes):
         raise ArgumentError(f"axis {axis} of shape {x.shape} does not have length 1")
     return reshape(x, [length for at, length in enumerate(x.shape) if length != 1 or at not in axes])
+
+
+@composite
+def narrow(x: Tensor, /, axis: int, start: int, stop: int) -> Tensor:
+    """A view of the positions from `start` up to, but without, `stop` along an axis. Unlike a slice, it is checked."""
+    axis = axis_of(x, axis)
+    if not 0 <= params.integer(start) <= params.integer(stop) <= x.shape[axis]:
+        raise OutOfRangeError(f"{start} to {stop} is not a range within axis {axis} of shape {x.shape}")
+    return x[along(axis, slice(start, stop))]
+
+
+@composite
+def subtensor(x: Tensor, /, start: Sequence[int], size: Sequence[int] | None = None) -> Tensor:
+    corner = params.integers(start)
+    lengths = (1,) * len(corner) if size is None else params.integers(size)
+    if not len(corner) == len(lengths) <= x.ndim:
+        raise ArgumentError(f"start {corner} and size {size} must name the same leading axes of shape {x.shape}")
+    if size is None:
+        return x[*corner, ...]
+    for axis, (first, length) in enumerate(zip(corner, lengths, strict=True)):
+        x = narrow(x, axis, first, first + length)
+    return x.alias()
 
 
 @composite

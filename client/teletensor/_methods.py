@@ -11,6 +11,7 @@ import numpy as np
 
 import teletensor as tt
 from teletensor_proto.errors import ArgumentError, shown
+from teletensor_proto.ops.objects import EVAL
 
 if TYPE_CHECKING:
     from ._dtypes import DTypeLike
@@ -143,6 +144,26 @@ class Methods:
     def swapaxes(self: Any, axis1: int, axis2: int) -> "Tensor":
         """A view with two axes swapped."""
         return tt._manipulation.swapaxes(self, axis1, axis2)
+
+    def expand_dims(self: Any, axis: int | tuple[int, ...] = 0) -> "Tensor":
+        """See `tt.expand_dims`."""
+        return tt.expand_dims(self, axis)
+
+    def narrow(self: Any, axis: int, start: int, stop: int) -> "Tensor":
+        """See `tt.narrow`."""
+        return tt.narrow(self, axis, start, stop)
+
+    def subtensor(self: Any, start: Sequence[int], size: Sequence[int] | None = None) -> "Tensor":
+        """A view of what lies at some leading coordinates; or with `size`, of the box that starts there."""
+        return tt._manipulation.subtensor(self, start, size)
+
+    def is_uniform(self: Any) -> bool:
+        """Whether all elements are equal, with NaN equal to NaN. It waits once."""
+        return tt._comparison.is_uniform(self)
+
+    def eval(self: Any, /, **values: int) -> "Tensor":
+        """A dim tensor with some symbols replaced by integers."""
+        return tt._dispatch.apply(EVAL, self, values=values)
 
     def to_device(self: Any, device: str, /, *, stream: None = None) -> "Tensor":
         """The tensor on a device of its server; itself, if it is there already."""

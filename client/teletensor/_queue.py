@@ -14,7 +14,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from teletensor_proto.errors import (
@@ -51,8 +51,10 @@ PATIENCE_SECONDS = 5.0
 
 
 class OpQueue:
-    def __init__(self, device: str, lease_seconds: float, work_per_second: float) -> None:
-        self.device = device
+    def __init__(self, devices: Sequence[str], lease_seconds: float, work_per_second: float) -> None:
+        self.devices = tuple(devices)
+        # Where new tensors go unless told otherwise.
+        self.device = devices[0]
         self.entries: collections.deque[Instruction | Request] = collections.deque()
         self.new_id = itertools.count(1).__next__
         self.cost_per_work = _BATCH_COST / (_BATCH_SECONDS * work_per_second)

@@ -7,9 +7,10 @@ import os
 import threading
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from teletensor_proto import wire
+from teletensor_proto.devices import find_device
 from teletensor_proto.errors import ArgumentError, SessionEndedError
 
 from ._address import Address, parse_address
@@ -29,10 +30,20 @@ _lock = threading.RLock()
 _open_sessions: list["Session"] = []
 _embedded: "EmbeddedServer | None" = None
 _entered: contextvars.ContextVar[tuple["Session", ...]] = contextvars.ContextVar("teletensor", default=())
-# While a function works on a tensor, whatever else it makes goes to that tensor's session.
-pinned_queue: contextvars.ContextVar[OpQueue | None] = contextvars.ContextVar("teletensor-pinned", default=None)
+# While a function works on a tensor, whatever else it makes goes beside that tensor.
+pinned_place: contextvars.ContextVar["Place | None"] = contextvars.ContextVar("teletensor-pinned", default=None)
 # A forked child must never close or collect its parent's connections.
 _inherited: list[Transport] = []
+
+
+class Place(NamedTuple):
+    """Where a tensor is: a session's queue, and one of its server's devices."""
+
+    queue: OpQueue
+    device: str
+
+    def on(self, device: str | None) -> "Place":
+        return self if device is None else Place(self.queue, find_device(device, self.queue.devices))
 
 
 @dataclass(frozen=True)
@@ -162,13 +173,22 @@ def connect(address: str | None = None, *, token: str | None = None, new: bool =
 
 def current_queue() -> OpQueue:
     """That of the innermost `with` of this thread or task, else of the latest `connect`, else of a new one."""
-    if pinned := pinned_queue.get():
-        return pinned
+    if pinned := pinned_place.get():
+        return pinned.queue
     if sessions := _entered.get() or _open_sessions[-1:]:
         return sessions[-1]._queue()
     with _lock:
         session = _open_sessions[-1] if _open_sessions else connect()
     return session._queue()
+
+
+def current_place() -> Place:
+    return pinned_place.get() or Place(queue := current_queue(), queue.device)
+
+
+def devices() -> list[str]:
+    """The devices of the current session's server. New tensors go to the first, unless told otherwise."""
+    return list(current_queue().devices)
 
 
 def _embedded_address() -> Address:

@@ -8,7 +8,7 @@ from teletensor_proto.errors import DTypeError
 from teletensor_proto.ops import indexing
 
 from ._composite import composite
-from ._creation import asarray, empty, full, ones
+from ._creation import asarray, empty, full, ones, tensors_from
 from ._dispatch import apply
 from ._elementwise import isnan, minimum
 from ._gathering import take
@@ -119,5 +119,5 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     if first_is_scalar:
         found = (asarray(x2) == x1).any()
     else:
-        found = asarray(x1) == x2 if second_is_scalar else _found(asarray(x1), asarray(x2))
+        found = asarray(x1) == x2 if second_is_scalar else _found(*tensors_from((x1, x2)))
     return ~found if invert else found

@@ -85,3 +85,10 @@ def operand_like(x: Tensor, value: Operand) -> Tensor:
     if type(value) in dtypes.SCALAR_KINDS:
         return asarray(value, dtype=dtypes.result_type((x.dtype,), (type(value),), _dtypes.default_float))
     return asarray(value)
+
+
+@composite
+def normalize_sum(x: Tensor, /, axis: Axes) -> Tensor:
+    """`x` divided by its sum over some axes, which is accumulated in double precision."""
+    wide = dtypes.promote(x.dtype, FLOAT64)
+    return (x / x.sum(axis, wide, keepdims=True)).astype(floating_dtypes(x)[1], copy=False)

@@ -1,29 +1,33 @@
 """The Tensor class."""
 
 import math
-import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from teletensor_proto import dtypes
-from teletensor_proto.dtypes import DType, Kind
+from teletensor_proto.dims import Dim
+from teletensor_proto.dtypes import DType, Scalar
 from teletensor_proto.errors import ArgumentError, DTypeError, NotFoundError
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Spec
 from teletensor_proto.ops import Op, elementwise, linalg, manipulation
 
-from . import _dispatch, _indexing, _printing, _transfer
+from . import _dispatch, _dtypes, _indexing, _pickling, _placement, _printing, _storage, _transfer
 from ._methods import Methods
 from ._queue import OpQueue
+from ._session import Place
+
+if TYPE_CHECKING:
+    from ._dtypes import DTypeLike
 
 # What can stand where a tensor is expected. Arrays and lists are uploaded.
-Operand: TypeAlias = "Tensor | bool | int | float | complex | HostArray | np.generic | list[Any] | tuple[Any, ...]"
+Operand: TypeAlias = "Tensor | Scalar | str | bytes | Dim | HostArray | np.generic | list[Any] | tuple[Any, ...]"
 _Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
 
 # A freed tensor moves to a queue that has ended, so that no op has to check for it.
-_FREED = OpQueue("", math.inf, 1)
+_FREED = OpQueue([""], math.inf, 1)
 _FREED.sever(NotFoundError("the tensor has been freed"))
 
 
@@ -51,10 +55,14 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
 
 
 def _comparison(op: Op) -> Callable[["Tensor", object], "Tensor"]:
-    def method(self: "Tensor", other: object) -> "Tensor":
-        return compare(op, self, other) if isinstance(other, _OPERANDS) else NotImplemented
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        return compare(op, self, other) if _is_comparable(self, other) else NotImplemented
 
     return method
+
+
+def _is_comparable(x: "Tensor", other: object) -> bool:
+    return isinstance(other, _OPERANDS) or (isinstance(other, str | bytes) and dtypes.is_object(x.dtype))
 
 
 def compare(op: Op, x1: Operand, x2: Operand) -> "Tensor":
@@ -75,19 +83,24 @@ class Tensor(Methods):
     Ops on it are queued and return at once, with the result's shape and dtype known. Only fetching values waits.
     """
 
-    __slots__ = ("__weakref__", "_family", "_id", "_queue", "_spec")
+    __slots__ = ("__weakref__", "_id", "_queue", "_spec", "_storage")
 
     _queue: OpQueue
     _id: int
     _spec: Spec
-    # The same object for all views of one storage; None until there is a second.
-    _family: object | None
+    _storage: "_storage.Storage | None"
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         raise DTypeError("make a tensor with tt.asarray(data), or another creation function")
 
     def __del__(self) -> None:
         self._queue.entries.append(self._id)
+        if self._storage is not None:
+            self._storage.views.discard(self._id)
+
+    @property
+    def _place(self) -> Place:
+        return Place(self._queue, self._spec.device)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,6 +118,26 @@ class Tensor(Methods):
     def size(self) -> int:
         """The number of elements."""
         return self._spec.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its elements. A string, bytes or dim counts as the 8 bytes of a reference."""
+        return self._spec.nbytes
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in elements."""
+        return self._spec.strides
+
+    @property
+    def storage_offset(self) -> int:
+        """Where the first element is in its storage, in elements."""
+        return self._spec.offset
+
+    @property
+    def is_valid(self) -> bool:
+        """False once it has been freed, or its session is known to have ended."""
+        return self._queue.end_error is None
 
     @property
     def device(self) -> str:
@@ -125,30 +158,91 @@ class Tensor(Methods):
             raise ArgumentError(f".mT needs at least 2 dimensions, not shape {self.shape}")
         return _dispatch.apply(manipulation.PERMUTE_DIMS, self, axes=(*range(self.ndim - 2), -1, -2))
 
-    def clone(self) -> "Tensor":
-        """A C-contiguous copy. That of a whole contiguous tensor costs nothing until either is written."""
-        return _dispatch.apply(manipulation.CLONE, self)
+    def clone(self, *, deep: bool = False) -> "Tensor":
+        """A C-contiguous copy. That of a whole contiguous tensor is free until either is written, unless `deep`."""
+        return self.reshape(self.shape, copy=True) if deep else _dispatch.apply(manipulation.CLONE, self)
+
+    def alias(self) -> "Tensor":
+        """A second handle on the same elements."""
+        return self[...]
+
+    def is_contiguous(self) -> bool:
+        """Whether the elements lie side by side in C order."""
+        return self._spec.contiguous
+
+    def contiguous(self) -> "Tensor":
+        """Itself if it is contiguous, and else a copy that is."""
+        return self if self._spec.contiguous else self.clone()
+
+    def view(self, dtype: "DTypeLike") -> "Tensor":
+        """A view of the same bits as another dtype. If their sizes differ, the last axis changes its length."""
+        if isinstance(dtype, int | tuple | list):
+            raise DTypeError("takes a dtype; for another shape use reshape", "view")
+        return _dispatch.apply(manipulation.VIEW, self, dtype=_dtypes.resolve(dtype))
+
+    def data_ptr(self) -> int:
+        """An opaque number that is equal for views that start at the same place in one storage."""
+        self._queue.require_open()
+        return (_storage.storage_of(self).serial << 64) + self._spec.offset * self.dtype.itemsize
+
+    def can_mut(self) -> bool:
+        """Whether an op that is given this tensor's last reference could reuse its buffer now. It waits once."""
+        return _storage.can_mut(self)
+
+    def resize_(self, shape: int | Sequence[int], strides: Sequence[int] | None = None) -> Self:
+        """Give it another layout, over its elements in C order and then zeros. It must have no other views."""
+        _storage.resize(self, shape, strides)
+        return self
+
+    def to(self, device: "str | DTypeLike | None" = None, dtype: "DTypeLike | None" = None) -> "Tensor":
+        """Itself if nothing changes, and else one copy on that device with that dtype. A dtype may stand alone."""
+        return _placement.to(self, device, dtype)
+
+    def copy_(self, src: Operand) -> Self:
+        """Write `src` over it, broadcast, cast, and moved from another device if need be."""
+        _placement.copy(self, src)
+        return self
 
     def free(self) -> None:
         """Free it now, instead of when the last reference goes. Its views and queued ops are not affected."""
         queue, self._queue = self._queue, _FREED
         queue.entries.append(self._id)
+        if self._storage is not None:
+            self._storage.views.discard(self._id)
 
-    def into_data(self) -> HostArray:
-        """Wait for the values, and return them as a new NumPy array. The tensor stays usable."""
-        return _transfer.download((self,))[0]
+    def into_data(self, out: HostArray | None = None) -> HostArray:
+        """Wait for the values, and return them in a new NumPy array, or in `out`. The tensor stays usable.
 
-    to_numpy = into_data  # matplotlib looks for this name, and would otherwise fetch element by element
+        Strings, bytes and dims come as an array of objects.
+        """
+        return _transfer.download((self,))[0] if out is None else _transfer.download_to(self, out)
+
+    def to_numpy(self) -> HostArray:
+        """`into_data`, by the name that matplotlib looks for. It would otherwise fetch element by element."""
+        return self.into_data()
+
+    def tobytes(self) -> bytes:
+        """The little-endian bytes of the elements in C order, as `from_data` takes them."""
+        dtypes.ANY.require(self.dtype)
+        return self.into_data().tobytes()
+
+    def to_string(self, linewidth: int | None = None) -> str:
+        """What `repr` gives, in lines of this width."""
+        return _printing.describe(self, linewidth)
 
     def tolist(self) -> Any:
-        """The values as nested lists of Python numbers."""
-        return self.into_data().astype(dtypes.widened(self.dtype), copy=False).tolist()
+        """The values as nested lists of Python values."""
+        array = self.into_data()
+        return (array.astype(dtypes.FLOAT32) if dtypes.is_half(self.dtype) else array).tolist()
 
-    def item(self) -> Any:
-        """The only element, as a Python number."""
+    def item(self, *index: int) -> Any:
+        """One element as a Python value: the only one, or that at an index for each axis or a flat position."""
+        if index:
+            return _indexing.element(self, index).item()
         if self.size != 1:
             raise ArgumentError(f"only a tensor of one element is a single value, and this has shape {self.shape}")
-        return self.into_data().astype(dtypes.widened(self.dtype), copy=False).item()
+        array = self.into_data()
+        return float(array.astype(dtypes.FLOAT32).item()) if dtypes.is_half(self.dtype) else array.item()
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -168,9 +262,9 @@ class Tensor(Methods):
         return complex(self.item())
 
     def __index__(self) -> int:
-        if self.shape or dtypes.kind_of(self.dtype) is not Kind.INTEGER:
+        if self.shape or not (self.dtype.kind in "iu" or self.dtype is dtypes.DIM):
             raise DTypeError(f"only a 0-d integer tensor is an integer, not {self.dtype} of shape {self.shape}")
-        return operator.index(self.item())
+        return int(self.item())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -181,7 +275,7 @@ class Tensor(Methods):
         return (self[position] for position in range(len(self)))
 
     def __contains__(self, value: object) -> bool:
-        return isinstance(value, _OPERANDS) and bool((self == value).any())
+        return _is_comparable(self, value) and bool((self == value).any())
 
     def __repr__(self) -> str:
         if self._queue.end_error is not None:
@@ -197,8 +291,8 @@ class Tensor(Methods):
     def __deepcopy__(self, memo: object) -> "Tensor":
         return self.clone()
 
-    def __reduce__(self) -> NoReturn:
-        raise DTypeError("a tensor cannot be pickled; pickle what into_data() returns")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickling.reduced(self)
 
     def __getitem__(self, key: Any) -> "Tensor":
         return _indexing.get_item(self, key)
@@ -233,7 +327,7 @@ class Tensor(Methods):
     __rshift__, __rrshift__, __irshift__ = _operators(elementwise.BITWISE_RIGHT_SHIFT)
 
 
-_OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
+_OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple, Dim)
 
 
 def new_tensor(queue: OpQueue, spec: Spec) -> Tensor:
@@ -243,5 +337,5 @@ def new_tensor(queue: OpQueue, spec: Spec) -> Tensor:
     tensor._queue = queue
     tensor._id = tensor_id
     tensor._spec = spec
-    tensor._family = None
+    tensor._storage = None
     return tensor

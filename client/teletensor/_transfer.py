@@ -1,20 +1,24 @@
 """Data to and from the server. Small data rides in a batch; bulk data is a window of chunks in flight."""
 
 import collections
+import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
-from teletensor_proto import dtypes, hostdata, wire
+from teletensor_proto import dtypes, hostdata, objects, wire
 from teletensor_proto.dtypes import DType
-from teletensor_proto.errors import DTypeError, OutOfMemoryError, format_bytes, shown
+from teletensor_proto.errors import ArgumentError, DTypeError, OutOfMemoryError, format_bytes, shown
 from teletensor_proto.hostdata import HostArray
-from teletensor_proto.layout import dense
+from teletensor_proto.layout import Shape, dense
+from teletensor_proto.ops.objects import UNPACK
 
 from . import _dispatch, _tensor
 from ._queue import COST_PER_BYTE, OpQueue
 from ._request import Request
+from ._session import Place
 from ._sites import caller_site
 
 if TYPE_CHECKING:
@@ -29,7 +33,7 @@ _CHUNKS_IN_FLIGHT = 12
 _TENSORS_IN_BATCH = 4096
 
 
-def _replies(queue: OpQueue, requests: Iterable[Request]) -> Iterator[wire.Reply]:
+def replies(queue: OpQueue, requests: Iterable[Request]) -> Iterator[wire.Reply]:
     """One round trip, as far as the caller can tell: later requests go out while earlier ones are answered."""
     queue.round_trips += 1
     in_flight: collections.deque[Request] = collections.deque()
@@ -41,28 +45,37 @@ def _replies(queue: OpQueue, requests: Iterable[Request]) -> Iterator[wire.Reply
         yield queue.wait(in_flight.popleft())
 
 
-def upload(queue: OpQueue, array: HostArray, dtype: DType) -> "Tensor":
-    """A tensor with the array's values. The array may change once this returns."""
-    dtypes.require_cast(array.dtype, dtype)
-    spec = dense(array.shape, dtype, queue.device)
-    tensor = _tensor.new_tensor(queue, spec)
-    attrs = {"shape": spec.shape, "dtype": dtypes.name_of(dtype)}
-    inline = (hostdata.cast(array, dtype).tobytes(),) if spec.nbytes <= _INLINE_BYTES else ()
-    cost = 1 + sum(map(len, inline)) * COST_PER_BYTE
-    queue.push(((wire.UPLOAD, (tensor._id,), inline, attrs, caller_site(1)),), cost)
-    if not inline:
-        hostdata.keep_chunks_mapped()
-        chunks = hostdata.chunks_of(array, dtype, wire.CHUNK_BYTES)
-        try:
-            for _ in _replies(queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks)):
-                pass
-        except BaseException:
-            tensor.free()  # now, since a traceback may keep it for a long time
-            raise
+def begin_upload(place: Place, shape: Shape, dtype: DType, data: bytes | None = None) -> "Tensor":
+    """A numeric tensor with these bytes; or without, one that waits for FILL requests to bring them."""
+    queue, device = place
+    tensor = _tensor.new_tensor(queue, dense(shape, dtype, device))
+    attrs = {"shape": shape, "dtype": dtypes.name_of(dtype), **({} if device == queue.device else {"device": device})}
+    inline = () if data is None else (data,)
+    queue.push(((wire.UPLOAD, (tensor._id,), inline, attrs, caller_site(1)),), 1 + len(data or b"") * COST_PER_BYTE)
     return tensor
 
 
-def _read_requests(tensors: Sequence["Tensor"]) -> Iterator[Request]:
+def upload(place: Place, array: HostArray, dtype: DType) -> "Tensor":
+    """A tensor with the array's values. The array may change once this returns."""
+    if dtypes.is_object(dtype):
+        packed = upload(place, objects.pack(array, dtype), dtypes.UINT8)
+        return _dispatch.apply(UNPACK, packed, shape=array.shape, dtype=dtype)
+    dtypes.require_cast(array.dtype, dtype)
+    if array.size * dtype.itemsize <= _INLINE_BYTES:
+        return begin_upload(place, array.shape, dtype, hostdata.cast(array, dtype).tobytes())
+    tensor = begin_upload(place, array.shape, dtype)
+    hostdata.keep_chunks_mapped()
+    chunks = hostdata.chunks_of(array, dtype, wire.CHUNK_BYTES)
+    try:
+        for _ in replies(place.queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks)):
+            pass
+    except BaseException:
+        tensor.free()  # now, since a traceback may keep it for a long time
+        raise
+    return tensor
+
+
+def read_requests(tensors: Sequence["Tensor"]) -> Iterator[Request]:
     """Requests of up to a chunk each, whose replies are the tensors' bytes end to end."""
     pieces: list[tuple[int, int, int]] = []
     room = wire.CHUNK_BYTES
@@ -83,7 +96,7 @@ def _read_requests(tensors: Sequence["Tensor"]) -> Iterator[Request]:
 def _read_into(queue: OpQueue, tensors: Sequence["Tensor"], arrays: Sequence[HostArray]) -> None:
     # The waiting thread copies, and with NumPy, which lets go of the GIL, so the next chunk arrives meanwhile.
     targets = collections.deque(array.reshape(-1).view(np.uint8) for array in arrays)
-    for reply in _replies(queue, _read_requests(tensors)):
+    for reply in replies(queue, read_requests(tensors)):
         data = np.frombuffer(reply.data, np.uint8)
         while data.size:
             target = targets.popleft()
@@ -101,32 +114,101 @@ def _read_small(tensor: "Tensor") -> HostArray:
     return np.ndarray(spec.shape, spec.dtype, queue.wait(request).data).copy()
 
 
-def download(tensors: Sequence["Tensor"]) -> list[HostArray]:
-    if not tensors:
-        return []
-    if len(tensors) == 1 and tensors[0]._spec.nbytes <= _INLINE_BYTES:
-        return [_read_small(tensors[0])]
+@contextlib.contextmanager
+def snapshots(tensors: Sequence["Tensor"]) -> Iterator[list["Tensor"]]:
+    """Copy-on-write copies, which keep another thread's write out of the middle of a read that takes many batches."""
     queue = _dispatch.queue_of(tuple(tensors))
-    nbytes = sum(tensor._spec.nbytes for tensor in tensors)
-    try:
-        arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
-    except MemoryError:
-        raise OutOfMemoryError(f"this process has no room for the {format_bytes(nbytes)} to be read") from None
-    if nbytes <= wire.CHUNK_BYTES and len(tensors) <= _TENSORS_IN_BATCH:
-        _read_into(queue, tensors, arrays)
-        return arrays
-    hostdata.keep_chunks_mapped()
-    # Copy-on-write snapshots keep another thread's write out of the middle of a read that takes many batches.
-    snapshots = [_tensor.new_tensor(queue, tensor._spec) for tensor in tensors]
-    new_ids, ids = [snapshot._id for snapshot in snapshots], [tensor._id for tensor in tensors]
+    copies = [_tensor.new_tensor(queue, tensor._spec) for tensor in tensors]
+    new_ids, ids = [copy._id for copy in copies], [tensor._id for tensor in tensors]
     groups = (slice(start, start + _TENSORS_IN_BATCH) for start in range(0, len(ids), _TENSORS_IN_BATCH))
     try:
         queue.push(tuple((wire.SNAPSHOT, new_ids[group], ids[group], None, None) for group in groups), 1)
-        _read_into(queue, snapshots, arrays)
+        yield copies
     finally:
-        for snapshot in snapshots:
-            snapshot.free()
+        for copy in copies:
+            copy.free()
+
+
+def download_into(tensors: Sequence["Tensor"], arrays: Sequence[HostArray]) -> None:
+    """Numeric tensors, into C-contiguous arrays of their sizes and dtypes."""
+    queue = _dispatch.queue_of(tuple(tensors))
+    if sum(array.nbytes for array in arrays) <= wire.CHUNK_BYTES and len(tensors) <= _TENSORS_IN_BATCH:
+        _read_into(queue, tensors, arrays)
+        return
+    hostdata.keep_chunks_mapped()
+    with snapshots(tensors) as copies:
+        _read_into(queue, copies, arrays)
+
+
+def download_to(tensor: "Tensor", out: HostArray) -> HostArray:
+    dtype = np.dtype(object) if dtypes.is_object(tensor.dtype) else tensor.dtype
+    if not isinstance(out, np.ndarray) or out.dtype != dtype:
+        raise DTypeError(f"out must be a NumPy array of {dtype}, not {getattr(out, 'dtype', shown(out))}", "into_data")
+    if out.shape != tensor.shape or not out.flags.writeable:
+        raise ArgumentError(f"out must be writeable and have shape {tensor.shape}; it has {out.shape}", "into_data")
+    if out.flags.c_contiguous and dtype == tensor.dtype:
+        download_into((tensor,), (np.asarray(out),))
+    else:
+        out[...] = download((tensor,))[0]
+    return out
+
+
+def _download_numbers(tensors: Sequence["Tensor"]) -> list[HostArray]:
+    try:
+        arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
+    except MemoryError:
+        nbytes = sum(tensor._spec.nbytes for tensor in tensors)
+        raise OutOfMemoryError(f"this process has no room for the {format_bytes(nbytes)} to be read") from None
+    download_into(tensors, arrays)
     return arrays
+
+
+def pack(tensors: Sequence["Tensor"]) -> "Tensor":
+    """The packed forms of object tensors on one device, as uint8 whose length only the server knows so far."""
+    queue = tensors[0]._queue
+    packed = _tensor.new_tensor(queue, dense((0,), dtypes.UINT8, tensors[0].device))
+    queue.push(((wire.PACK, (packed._id,), [tensor._id for tensor in tensors], None, caller_site(1)),), 1)
+    return packed
+
+
+def _unpacked(tensors: Sequence["Tensor"], packed: "Tensor", first: wire.Reply) -> Iterator[HostArray]:
+    data = memoryview(first.data)
+    if first.result > len(data):
+        packed._spec = dense((first.result,), dtypes.UINT8, packed.device)
+        data = memoryview(b"".join((data, packed[len(data) :].into_data().data)))
+    for tensor in tensors:
+        length = objects.packed_length(data, tensor.size)
+        yield objects.array_of(objects.unpacked(data[:length], tensor.shape, tensor.dtype), tensor.shape)
+        data = data[length:]
+
+
+def _download_mixed(tensors: Sequence["Tensor"]) -> list[HostArray]:
+    """The first chunk of a packed tensor comes with its length, so only more than that takes a second round trip."""
+    queue = _dispatch.queue_of(tuple(tensors))
+    groups: dict[str | None, list[Tensor]] = {None: []}
+    for tensor in {tensor._id: tensor for tensor in tensors}.values():
+        groups.setdefault(tensor.device if dtypes.is_object(tensor.dtype) else None, []).append(tensor)
+    numeric = groups.pop(None)
+    packs = [pack(group) for group in groups.values()]
+    requests = [queue.submit(Request((wire.READ, ((packed._id, 0, None),)))) for packed in packs]
+    try:
+        queue.round_trips += not numeric
+        arrays = _download_numbers(numeric) if numeric else []
+        for group, packed, request in zip(groups.values(), packs, requests, strict=True):
+            arrays += _unpacked(group, packed, queue.wait(request))
+    finally:
+        for packed in packs:
+            packed.free()
+    by_id = dict(zip((tensor._id for tensor in itertools.chain(numeric, *groups.values())), arrays, strict=True))
+    return [by_id[tensor._id] for tensor in tensors]
+
+
+def download(tensors: Sequence["Tensor"]) -> list[HostArray]:
+    if len(tensors) == 1 and (spec := tensors[0]._spec).nbytes <= _INLINE_BYTES and spec.dtype.kind != "O":
+        return [_read_small(tensors[0])]
+    if any(dtypes.is_object(tensor.dtype) for tensor in tensors):
+        return _download_mixed(tensors)
+    return _download_numbers(tensors) if tensors else []
 
 
 @overload

@@ -21,7 +21,7 @@ from teletensor_proto.ops import random as ops
 
 from . import _dtypes
 from ._composite import axis_of, composite
-from ._creation import asarray, require_device
+from ._creation import asarray
 from ._dispatch import apply
 from ._dtypes import DTypeLike
 from ._elementwise import minimum, nextafter, where
@@ -48,8 +48,7 @@ def seed(seed: int, /) -> None:
     _streams[current_queue()] = (int(seed), itertools.count())
 
 
-def _draw(op: Op, device: str | None, **attrs: Any) -> Tensor:
-    require_device(device)
+def _draw(op: Op, **attrs: Any) -> Tensor:
     queue = current_queue()
     key, numbers = _streams.get(queue) or _streams.setdefault(queue, (secrets.randbits(64), itertools.count()))
     return apply(op, key, next(numbers), **attrs)
@@ -87,8 +86,8 @@ def uniform(
     if ordered is False:
         raise ArgumentError(f"low must not be more than high, but they are {low} and {high}")
     if ordered is True and (start, stop) == (0, 1):
-        return _draw(ops.UNIFORM, device, shape=shape, dtype=target)
-    fractions = _draw(ops.UNIFORM, device, shape=shape, dtype=dtypes.widened(target))
+        return _draw(ops.UNIFORM, shape=shape, dtype=target)
+    fractions = _draw(ops.UNIFORM, shape=shape, dtype=dtypes.widened(target))
     # In halves, because the distance between the bounds could overflow.
     values: Tensor = (fractions * (stop / 2 - start / 2) + start / 2) * 2
     # Rounding could reach the upper end.
@@ -111,8 +110,8 @@ def normal(
     if isinstance(deviation, float) and deviation < 0:
         raise ArgumentError(f"the scale cannot be negative, but is {scale}")
     if isinstance(mean, float) and isinstance(deviation, float) and (mean, deviation) == (0, 1):
-        return _draw(ops.NORMAL, device, shape=shape, dtype=target)
-    values: Tensor = _draw(ops.NORMAL, device, shape=shape, dtype=dtypes.widened(target)) * deviation + mean
+        return _draw(ops.NORMAL, shape=shape, dtype=target)
+    values: Tensor = _draw(ops.NORMAL, shape=shape, dtype=dtypes.widened(target)) * deviation + mean
     return values.astype(target, copy=False)
 
 
@@ -126,7 +125,7 @@ def integers(
     # 2**64 itself is a valid end, but no 64-bit integer.
     last = high - 1 if type(high) is int else params.integer(high) - 1
     target = _dtypes.resolve(int if dtype is None else dtype)
-    return _draw(ops.INTEGERS, device, low=low, last=last, shape=() if size is None else size, dtype=target)
+    return _draw(ops.INTEGERS, low=low, last=last, shape=() if size is None else size, dtype=target)
 
 
 @composite

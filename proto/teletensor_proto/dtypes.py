@@ -1,9 +1,9 @@
-"""The dtypes, their categories and how they promote. A dtype is a plain `numpy.dtype`."""
+"""The dtypes, their categories and how they promote. A numeric dtype is a plain `numpy.dtype`."""
 
 import enum
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -29,6 +29,33 @@ COMPLEX64: DType = np.dtype("complex64")
 COMPLEX128: DType = np.dtype("complex128")
 
 
+class ObjectDType:
+    """A dtype whose elements vary in size, and so are Python objects in the server's host memory.
+
+    NumPy has no dtype for these that every version has. This has the attributes of one that layouts need.
+    """
+
+    kind = "O"
+    itemsize = 8
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+
+OBJECT_DTYPES = {name: cast(DType, ObjectDType(name)) for name in ("string", "bytes", "dim")}
+STRING, BYTES, DIM = OBJECT_DTYPES.values()
+
+
+def is_object(dtype: object) -> bool:
+    return type(dtype) is ObjectDType
+
+
 class Kind(enum.IntEnum):
     """Ordered so that a value of a lower kind converts to a higher one without losing its meaning."""
 
@@ -45,7 +72,7 @@ class Category(NamedTuple):
     kinds: frozenset[Kind]
 
     def require(self, dtype: DType) -> None:
-        if kind_of(dtype) not in self.kinds:
+        if is_object(dtype) or kind_of(dtype) not in self.kinds:
             article = "an" if self.name[0] in "aeiou" else "a"
             raise DTypeError(f"needs {article} {self.name} dtype, not {dtype}; convert with astype")
 
@@ -88,18 +115,24 @@ def as_dtype(value: object) -> DType:
     """The supported dtype that a name, a NumPy dtype or a NumPy scalar type stands for."""
     if isinstance(value, str):
         name = value.strip().lower()
+    elif isinstance(value, ObjectDType):
+        name = value.name
     elif isinstance(value, np.dtype):
         name = name_of(value)
     elif value is bool or (isinstance(value, type) and issubclass(value, np.generic)):
         name = np.dtype(value).name
     else:
         name = ""
-    if name not in NAMES:
-        raise DTypeError(f"unsupported dtype {shown(value)}; use one of {', '.join(NAMES)}")
-    return _named(name)
+    if name in NAMES:
+        return _named(name)
+    if name in OBJECT_DTYPES and isinstance(value, str | ObjectDType):
+        return OBJECT_DTYPES[name]
+    raise DTypeError(f"unsupported dtype {shown(value)}; use one of {', '.join((*NAMES, *OBJECT_DTYPES))}")
 
 
 def kind_of(dtype: DType) -> Kind:
+    if is_object(dtype):
+        raise DTypeError(f"needs numbers, not {dtype}; convert with astype")
     return _NUMPY_KINDS.get(dtype.kind, Kind.FLOAT)
 
 
@@ -128,6 +161,10 @@ def default_dtype(kind: Kind, default_float: DType) -> DType:
 def promote(first: DType, second: DType) -> DType:
     if first == second:
         return first
+    if is_object(first) or is_object(second):
+        if DIM in (first, second) and {first.kind, second.kind} & set("iu"):
+            return DIM
+        raise DTypeError(f"{first} and {second} have no common dtype; convert one with astype")
     low, high = sorted((first, second), key=kind_of)
     if kind_of(low) <= Kind.INTEGER and kind_of(low) < kind_of(high):
         return high
@@ -139,6 +176,10 @@ def promote(first: DType, second: DType) -> DType:
 
 def result_type(dtypes: Iterable[DType], scalars: Iterable[type], default_float: DType) -> DType:
     """Promote tensors' dtypes with the types of Python scalars, which can raise the kind but never widen."""
+    dtypes = list(dtypes)
+    if objects := list(filter(is_object, dtypes)):
+        numbers = [default_dtype(SCALAR_KINDS[scalar], default_float) for scalar in scalars]
+        return functools.reduce(promote, dtypes + numbers, objects[0])
     # Highest kind first, so that (uint64, int8, float32) has an answer in every order.
     ordered = sorted(dtypes, key=kind_of, reverse=True)
     result = functools.reduce(promote, ordered) if ordered else BOOL
@@ -157,8 +198,8 @@ def integer_range(dtype: DType) -> tuple[int, int]:
 
 def require_fit(value: int, dtype: DType) -> None:
     """Refuse a Python integer that an integer dtype cannot hold."""
-    if dtype.kind in "iu":
-        low, high = integer_range(dtype)
+    if dtype.kind in "iu" or dtype is DIM:
+        low, high = integer_range(INT64 if dtype is DIM else dtype)
         if not low <= value <= high:
             raise ScalarOverflowError(f"{shown(value)} does not fit {dtype}, which holds {low} to {high}")
 
@@ -171,5 +212,8 @@ def as_float(value: int) -> float:
 
 
 def require_cast(source: DType, target: DType) -> None:
-    if kind_of(source) is Kind.COMPLEX and kind_of(target) in (Kind.INTEGER, Kind.FLOAT):
+    if is_object(source) or is_object(target):
+        if target is DIM and source.kind not in "Oiu":
+            raise DTypeError(f"only integers and strings convert to dim, not {source}")
+    elif kind_of(source) is Kind.COMPLEX and kind_of(target) in (Kind.INTEGER, Kind.FLOAT):
         raise DTypeError(f"converting {source} to {target} would drop the imaginary part")

@@ -119,7 +119,13 @@ def error_from_wire(fields: Mapping[str, Any]) -> TeletensorError:
     return kind(str(fields.get("message")), fields.get("op"), fields.get("site"))
 
 
-_SHORT = reprlib.Repr()
+class _Short(reprlib.Repr):
+    def repr_Tensor(self, tensor: Any, level: int) -> str:
+        """Its own repr would wait for the server."""
+        return f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
+
+
+_SHORT = _Short()
 _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlevel = 3
 

@@ -76,7 +76,7 @@ def from_nested(
     data: object, dtype: DType | None, default_float: DType, to_number: Callable[[object], dtypes.Scalar]
 ) -> HostArray:
     """An array from nested lists. `to_number` converts, or refuses, a leaf that is not a Python number."""
-    shape, leaves = _flatten(data, to_number)
+    shape, leaves = flatten(data, to_number)
     types = set(map(type, leaves))
     if not types <= dtypes.SCALAR_KINDS.keys():
         leaves = [leaf if type(leaf) in dtypes.SCALAR_KINDS else to_number(leaf) for leaf in leaves]
@@ -107,7 +107,8 @@ def _integers(leaves: list[Any], has_floats: bool, dtype: DType) -> HostArray:
 _SEQUENCES = (list, tuple, range)
 
 
-def _flatten(data: object, to_number: Callable[[object], dtypes.Scalar]) -> tuple[Shape, list[Any]]:
+def flatten(data: object, to_number: Callable[[object], object]) -> tuple[Shape, list[Any]]:
+    """The shape of nested lists, and their leaves in C order."""
     shape: list[int] = []
     level: list[Any] = [data]
     while any(nested := [issubclass(item_type, _SEQUENCES) for item_type in set(map(type, level))]):

@@ -1,18 +1,20 @@
 """Where a tensor's elements lie in its storage. Pure values; strides and offsets count elements."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from .dtypes import DType
-from .errors import ArgumentError, AxisError, TooLargeError
+from .errors import ArgumentError, AxisError, OutOfRangeError, TooLargeError
 
 Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32
 # Keeps every byte offset, also of a 16-byte dtype, inside a signed 64-bit integer.
 MAX_ELEMENTS = 1 << 58
+_MOST_ELEMENTS_LISTED = 1 << 12
 
 
 class Spec:
@@ -37,6 +39,11 @@ class Spec:
     def __repr__(self) -> str:
         return f"Spec({self.dtype}, {self.shape}, strides={self.strides}, offset={self.offset}, {self.device})"
 
+    @property
+    def extent(self) -> int:
+        """How many elements its storage must have."""
+        return self.byte_range()[1] // self.dtype.itemsize if self.size else 0
+
     def view(self, shape: Shape, strides: Shape, offset: int) -> "Spec":
         """Another layout on the same storage."""
         return _interned(self.dtype, shape, strides, offset, self.device)
@@ -52,13 +59,30 @@ class Spec:
 
     def may_overlap(self, other: "Spec") -> bool:
         """On one storage, do the address ranges of the two meet?"""
-        (start, stop), (other_start, other_stop) = self._byte_range(), other._byte_range()
+        (start, stop), (other_start, other_stop) = self.byte_range(), other.byte_range()
         return self.size > 0 and other.size > 0 and start < other_stop and other_start < stop
 
     def repeats_elements(self) -> bool:
-        return any(step == 0 and length > 1 for length, step in zip(self.shape, self.strides, strict=True))
+        """Whether two indices name one element. Large layouts whose axes interleave are taken to."""
+        axes = sorted((abs(step), length) for length, step in zip(self.shape, self.strides, strict=True) if length > 1)
+        reaches = itertools.accumulate((step * (length - 1) for step, length in axes), initial=0)
+        if all(step > reach for (step, _), reach in zip(axes, reaches, strict=False)):
+            return False
+        if self.size > _MOST_ELEMENTS_LISTED:
+            return True
+        places = {0}
+        for step, length in axes:
+            places = {place + step * at for place in places for at in range(length)}
+        return len(places) < self.size
 
-    def _byte_range(self) -> tuple[int, int]:
+    def require_within(self, storage_bytes: int) -> None:
+        start, stop = self.byte_range()
+        if self.size and not (start >= 0 and stop <= storage_bytes):
+            first, last, held = (count // self.dtype.itemsize for count in (start, stop - 1, storage_bytes))
+            raise OutOfRangeError(f"the view reaches from element {first} to {last}, but its storage has {held}")
+
+    def byte_range(self) -> tuple[int, int]:
+        """Where the first element in memory starts, and where the last ends."""
         reaches = [(length - 1) * step for length, step in zip(self.shape, self.strides, strict=True)]
         first = self.offset + sum(reach for reach in reaches if reach < 0)
         last = self.offset + sum(reach for reach in reaches if reach > 0)

@@ -26,6 +26,8 @@ FRAMES_MEDIA_TYPE = "application/x-teletensor-frames"
 # Instructions that move data and so are not in the op table.
 UPLOAD = "upload"
 SNAPSHOT = "snapshot"
+PACK = "pack"
+TRANSFERS = (UPLOAD, SNAPSHOT, PACK)
 
 # What a batch can ask once its instructions have run.
 SYNC = "sync"
@@ -33,6 +35,7 @@ READ = "read"
 FILL = "fill"
 STATS = "stats"
 DESCRIBE = "describe"
+BUFFERS = "buffers"
 
 Bytes: TypeAlias = bytes | memoryview
 Frame: TypeAlias = tuple[bytes, Bytes]
@@ -64,6 +67,14 @@ def require_version(client: int, server: int) -> None:
         raise VersionError(
             f"the client speaks protocol version {client} and the server version {server}; upgrade the {older}"
         )
+
+
+def is_well_formed(instruction: Any) -> bool:
+    """Whether it has the form of an op."""
+    match instruction:
+        case (str(), tuple(outputs), tuple(), dict() | None, int() | None):
+            return all(type(output) is int for output in outputs)
+    return False
 
 
 def scalar_to_wire(value: Scalar) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ import typer
 
 from teletensor_proto.errors import format_bytes
 
-from .backends import DeviceError, open_backend
+from .backends import Backend, DeviceError, open_backends
 from .engine import Engine
 from .server import GRACE_SECONDS, BindError, Settings, serve
 
@@ -44,6 +44,12 @@ def _finite(seconds: float) -> float:
     return seconds
 
 
+def _share_of_memory(backend: Backend, backends: list[Backend]) -> int:
+    """CPU devices all draw on the one memory of the machine."""
+    on_cpu = [each for each in backends if each.device.partition(":")[0] == "cpu"]
+    return backend.default_memory_limit() // (len(on_cpu) if backend in on_cpu else 1)
+
+
 def _exit_with_parent() -> None:
     """The parent holds the other end of standard input, which closes however the parent ends."""
     while os.read(0, 1):
@@ -66,7 +72,11 @@ def serve_command(
         int, typer.Option(envvar="TELETENSOR_GRPC_PORT", min=0, max=65535, help="0 takes any free port.")
     ] = 50051,
     device: Annotated[
-        str, typer.Option(envvar="TELETENSOR_DEVICE", help="cpu, cuda:N, or auto for a GPU if there is one.")
+        str,
+        typer.Option(
+            envvar="TELETENSOR_DEVICE",
+            help="cpu, cuda:N, a list such as cuda:0,cpu, or auto for a GPU if there is one.",
+        ),
     ] = "auto",
     memory_limit: Annotated[
         int | None,
@@ -74,7 +84,7 @@ def serve_command(
             envvar="TELETENSOR_MEMORY_LIMIT",
             parser=parse_size,
             metavar="SIZE",
-            help="For tensors and scratch space, such as 8GiB. By default most of what the device or cgroup allows.",
+            help="For each device, such as 8GiB. By default most of what the device or cgroup allows.",
         ),
     ] = None,
     threads: Annotated[
@@ -120,16 +130,14 @@ def serve_command(
     if embedded:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        backend = open_backend(device, threads)
+        backends = open_backends(device, threads)
     except DeviceError as error:
         fail(error)
-    engine = Engine(backend, memory_limit)
-    log.info(
-        "device %s (%s), memory limit %s",
-        backend.device,
-        backend.description,
-        format_bytes(engine.memory_limit),
-    )
+    engines = [Engine(backend, memory_limit or _share_of_memory(backend, backends)) for backend in backends]
+    for backend, engine in zip(backends, engines, strict=True):
+        log.info(
+            "device %s (%s), memory limit %s", backend.device, backend.description, format_bytes(engine.memory_limit)
+        )
 
     new_loop = asyncio.new_event_loop
     if sys.platform != "win32":
@@ -138,10 +146,10 @@ def serve_command(
         new_loop = uvloop.new_event_loop
     with asyncio.Runner(loop_factory=new_loop) as runner:
         try:
-            runner.run(serve(engine, Settings(host, http_port, grpc_port, lease_seconds, keep_seconds), announce))
+            runner.run(serve(engines, Settings(host, http_port, grpc_port, lease_seconds, keep_seconds), announce))
         except BindError as error:
             fail(error)
-        if not engine.stop(GRACE_SECONDS):
+        if not all(engine.stop(GRACE_SECONDS) for engine in engines):
             # Nothing can interrupt a kernel, and the interpreter cannot shut down safely beneath one.
             logging.shutdown()
             os._exit(0)

@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import uvicorn
@@ -70,14 +70,14 @@ def _tune_interpreter() -> None:
     keep_chunks_mapped()
 
 
-async def serve(engine: Engine, settings: Settings, announce: Callable[[str, str], None]) -> None:
+async def serve(engines: Sequence[Engine], settings: Settings, announce: Callable[[str, str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `announce` gets the HTTP and the gRPC address once both are up."""
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
 
-    registry = Registry([engine], settings.lease_seconds, settings.keep_seconds)
+    registry = Registry(engines, settings.lease_seconds, settings.keep_seconds)
     with _listen(settings.host, settings.http_port, "--http-port") as listener:
         # gRPC does not say why a bind failed, so the port is tried here first.
         _listen(settings.host, settings.grpc_port, "--grpc-port").close()

@@ -30,5 +30,6 @@ def _host_cuda():
 
 
 def serve(name):
-    cli.open_backend = lambda device, threads: {"tiny-blocks": _tiny_blocks, "host-cuda": _host_cuda}[name]()
+    openers = {"tiny-blocks": [_tiny_blocks], "host-cuda": [_host_cuda], "cpu-and-host-cuda": [CpuBackend, _host_cuda]}
+    cli.open_backends = lambda devices, threads: [each() for each in openers[name]]
     cli.app()

@@ -61,7 +61,7 @@ class Transport(abc.ABC):
             self._disconnect()
             raise
         self.session_id = session["id"]
-        self.queue = OpQueue(session["device"], session["lease_seconds"], session["work_per_second"])
+        self.queue = OpQueue(session["devices"], session["lease_seconds"], session["work_per_second"])
         for _ in range(self.lanes):
             self._threads.append(threading.Thread(target=self._serve, name="teletensor", daemon=True))
             self._threads[-1].start()

@@ -13,6 +13,10 @@ from .table import Call, Effect, Op, Operand
 def scalar_dtype(scalar: type, target: DType) -> DType:
     """The dtype in which a Python scalar is held until it is stored as `target`."""
     kind = dtypes.SCALAR_KINDS[scalar]
+    if dtypes.is_object(target):
+        held = dtypes.default_dtype(kind, dtypes.FLOAT64)
+        dtypes.require_cast(held, target)
+        return held
     if kind <= dtypes.kind_of(target):
         return target
     held = dtypes.COMPLEX128 if kind is Kind.COMPLEX else dtypes.FLOAT64
@@ -25,7 +29,8 @@ def _constant(name: str, value: int, summary: str) -> Op:
         output = dense(shape, dtypes.as_dtype(dtype), device)
         return Call(Effect.COMPUTE, (output,), output.size, kernel="constant", kernel_args={"value": value})
 
-    return Op(name, summary, (), rule, {"shape": params.INTEGERS, "dtype": params.DTYPE.defaulting_to("float32")})
+    options = {"shape": params.INTEGERS, "dtype": params.DTYPE.defaulting_to("float32"), **params.PLACED}
+    return Op(name, summary, (), rule, options)
 
 
 def _full(device: str, value: Operand, *, shape: Shape, dtype: str | None) -> Call:
@@ -77,7 +82,7 @@ FULL = Op(
     "A tensor that holds one value",
     ("fill_value|scalar",),
     _full,
-    {"shape": params.INTEGERS, "dtype": params.DTYPE.optional()},
+    {"shape": params.INTEGERS, "dtype": params.DTYPE.optional(), **params.PLACED},
 )
 ARANGE = Op(
     "arange",
@@ -89,5 +94,6 @@ ARANGE = Op(
         "stop": params.NUMBER,
         "step": params.NUMBER.defaulting_to(1),
         "dtype": params.DTYPE.optional(),
+        **params.PLACED,
     },
 )

@@ -23,7 +23,7 @@ def as_floating(dtype: DType, float_dtype: str) -> DType:
     return dtype if dtypes.kind_of(dtype) >= Kind.FLOAT else dtypes.as_dtype(float_dtype)
 
 
-def _call(device: str, operands: Sequence[Operand], inputs: tuple[DType, ...], result: DType) -> Call:
+def broadcast_call(device: str, operands: Sequence[Operand], inputs: tuple[DType, ...], result: DType) -> Call:
     shapes = [operand.shape for operand in operands if isinstance(operand, Spec)]
     if not shapes:
         raise DTypeError("at least one operand must be a tensor")
@@ -41,7 +41,7 @@ def _arithmetic(
         if Kind.INTEGER not in accepts.kinds:
             dtype = as_floating(dtype, float_dtype)
         accepts.require(dtype)
-        return _call(device, operands, (dtype,) * arity, result(dtype))
+        return broadcast_call(device, operands, (dtype,) * arity, result(dtype))
 
     return Op(name, summary, _NAMES[arity], rule, _FLOAT_DTYPE)
 
@@ -53,7 +53,7 @@ def _also_on_booleans(op: Op, kernel: str) -> Op:
     def rule(device: str, *operands: Operand, float_dtype: str) -> Call:
         if promoted(operands, float_dtype) != BOOL:
             return numeric(device, *operands, float_dtype=float_dtype)
-        call = _call(device, operands, (BOOL, BOOL), BOOL)
+        call = broadcast_call(device, operands, (BOOL, BOOL), BOOL)
         call.kernel = kernel
         return call
 
@@ -66,33 +66,33 @@ def _predicate(name: str, arity: int, accepts: Category, summary: str) -> Op:
         # Integers meet a Python float in float64: no float comes out, so there is no reason to round them more.
         dtype = promoted(operands, "float64")
         accepts.require(dtype)
-        return _call(device, operands, (dtype,) * arity, BOOL)
+        return broadcast_call(device, operands, (dtype,) * arity, BOOL)
 
     return Op(name, summary, _NAMES[arity], rule)
 
 
 def _logical(name: str, arity: int, summary: str) -> Op:
     def rule(device: str, *operands: Operand) -> Call:
-        return _call(device, operands, (BOOL,) * arity, BOOL)
+        return broadcast_call(device, operands, (BOOL,) * arity, BOOL)
 
     return Op(name, summary, _NAMES[arity], rule)
 
 
 def _where(device: str, condition: Spec, x1: Operand, x2: Operand, *, float_dtype: str) -> Call:
     dtype = promoted((x1, x2), float_dtype)
-    return _call(device, (condition, x1, x2), (BOOL, dtype, dtype), dtype)
+    return broadcast_call(device, (condition, x1, x2), (BOOL, dtype, dtype), dtype)
 
 
 def _astype(device: str, x: Spec, *, dtype: str) -> Call:
     target = dtypes.as_dtype(dtype)
     dtypes.require_cast(x.dtype, target)
-    return _call(device, (x,), (x.dtype,), target)
+    return broadcast_call(device, (x,), (x.dtype,), target)
 
 
 def _gelu(device: str, x: Spec, *, approximate: str, float_dtype: str) -> Call:
     dtype = as_floating(x.dtype, float_dtype)
     REAL_FLOATING.require(dtype)
-    call = _call(device, (x,), (dtype,), dtype)
+    call = broadcast_call(device, (x,), (dtype,), dtype)
     call.kernel = "gelu_tanh" if approximate == "tanh" else "gelu"
     return call
 

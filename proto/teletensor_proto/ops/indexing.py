@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from .. import dtypes
-from ..dtypes import DType, Kind
+from ..dtypes import DType
 from ..errors import ArgumentError, DTypeError, OutOfRangeError, TooLargeError, shown
 from ..layout import (
     MAX_RANK,
@@ -96,7 +96,7 @@ def _selection(
     if len(lengths) < len(indices):
         raise OutOfRangeError(f"{len(indices)} indices from axis {axis} are too many for shape {x.shape}")
     for index in indices:
-        if dtypes.kind_of(index.dtype) is not Kind.INTEGER:
+        if index.dtype.kind not in "iu":
             raise DTypeError(f"indices must be integers, not {index.dtype}")
     try:
         points = broadcast_shapes(*(index.shape for index in indices))
@@ -138,7 +138,7 @@ def _embedding(device: str, ids: Spec, weight: Spec) -> Call:
 def _written_dtype(target: Spec, value: Operand, shape: Shape) -> DType:
     """Check that `value` can fill `shape` elements of `target`, and give the dtype that it is held in."""
     if target.repeats_elements():
-        raise ArgumentError("cannot write to a broadcast view, whose elements repeat; clone it first")
+        raise ArgumentError("cannot write to a broadcast view, or another whose elements repeat; clone it first")
     if isinstance(value, type):
         return scalar_dtype(value, target.dtype)
     dtypes.require_cast(value.dtype, target.dtype)

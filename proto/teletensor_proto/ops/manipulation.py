@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from .. import dtypes
-from ..errors import ArgumentError
+from ..errors import ArgumentError, DTypeError
 from ..layout import (
     Shape,
     Spec,
@@ -61,6 +61,39 @@ def _diagonal(device: str, x: Spec, *, offset: int) -> Call:
     return Call(Effect.VIEW, (x.view(shape, (*x.strides[:-2], row_step + column_step), start),))
 
 
+def _as_strided(device: str, x: Spec, *, shape: Shape, strides: Shape, storage_offset: int | None) -> Call:
+    if len(strides) != len(shape):
+        raise ArgumentError(f"shape {shape} and strides {strides} must have as many entries")
+    view = x.view(shape, strides, x.offset if storage_offset is None else storage_offset)
+    return Call(Effect.VIEW, (view,), reinterprets=True)
+
+
+def _view(device: str, x: Spec, *, dtype: str) -> Call:
+    target = dtypes.as_dtype(dtype)
+    if target != x.dtype and dtypes.BOOL in (target, x.dtype):
+        raise DTypeError("a bool holds only 0 or 1, so it shares no bits with another dtype; convert with astype")
+    old, new = x.dtype.itemsize, target.itemsize
+    shape, strides = x.shape, x.strides
+    if old != new:
+        refusal = f"cannot view {x.dtype} of shape {x.shape} as {target}"
+        if not shape or strides[-1] != 1:
+            raise ArgumentError(f"{refusal}: their sizes differ, which takes a contiguous last axis")
+        outer = [step for length, step in zip(shape[:-1], strides, strict=False) if length > 1 and x.size]
+        if any(count * old % new for count in (shape[-1], x.offset, *outer)):
+            raise ArgumentError(f"{refusal}: its rows must start and end at multiples of {new} bytes")
+        shape, strides = (*shape[:-1], shape[-1] * old // new), (*(step * old // new for step in strides[:-1]), 1)
+    view = dense(shape, target, device).view(shape, strides, x.offset * old // new)
+    return Call(Effect.VIEW, (view,), reinterprets=True)
+
+
+def _to_device(device: str, x: Spec, *, dtype: str | None) -> Call:
+    target = dtypes.as_dtype(dtype or x.dtype)
+    dtypes.require_cast(x.dtype, target)
+    if target != x.dtype and (dtypes.is_object(target) or dtypes.is_object(x.dtype)):
+        raise DTypeError(f"cannot convert {x.dtype} to {target} on the way; use astype first")
+    return Call(Effect.COMPUTE, (dense(x.shape, target, device),), 4 * x.size, kernel="assign")
+
+
 def _clone(device: str, x: Spec) -> Call:
     return Call(Effect.CLONE, (dense(x.shape, x.dtype, device),), x.size, kernel="reshape")
 
@@ -108,6 +141,22 @@ DIAGONAL = Op(
     ("x",),
     _diagonal,
     {"offset": params.INTEGER.defaulting_to(0)},
+)
+AS_STRIDED = Op(
+    "as_strided",
+    "A view of x's storage with any strides, in elements; an error if it reaches outside",
+    ("x",),
+    _as_strided,
+    {"shape": params.INTEGERS, "strides": params.INTEGERS, "storage_offset": params.INTEGER.optional()},
+)
+VIEW = Op("view", "A view of the same bits as another dtype", ("x",), _view, {"dtype": params.DTYPE})
+TO_DEVICE = Op(
+    "to_device",
+    "A copy on a device, cast on the way",
+    ("x",),
+    _to_device,
+    {"device": params.DEVICE, "dtype": params.DTYPE.optional()},
+    moves=True,
 )
 CLONE = Op("clone", "A contiguous copy, made only when either side is written", ("x",), _clone)
 CONCAT = Op(

@@ -60,6 +60,12 @@ def _flag(value: Any) -> bool:
     return bool(value)
 
 
+def _device(value: Any) -> str:
+    if not isinstance(value, str):
+        raise DTypeError(f"expected a device's name, but got {shown(value)}")
+    return value
+
+
 def _dtype(value: Any) -> str:
     return dtypes.name_of(dtypes.as_dtype(value))
 
@@ -83,5 +89,8 @@ INTEGERS = Param("an integer or a list of them", integers)
 NUMBER = Param("a finite number", _number)
 FLAG = Param("true or false", _flag, False)
 DTYPE = Param("a dtype name", _dtype)
+DEVICE = Param("one of the server's devices", _device)
+# For an op that need not have a tensor among its operands.
+PLACED = {"device": DEVICE.optional()}
 # A client's default dtype is its own setting, so it travels with each op that depends on it.
 FLOAT_DTYPE = Param("the dtype for integers that become floats", _float_dtype, "float32")

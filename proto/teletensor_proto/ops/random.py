@@ -54,7 +54,7 @@ def _integers(device: str, seed: Operand, stream: Operand, *, low: int, last: in
     return call
 
 
-_FLOATS = {"shape": params.INTEGERS, "dtype": params.DTYPE.defaulting_to("float32")}
+_FLOATS = {"shape": params.INTEGERS, "dtype": params.DTYPE.defaulting_to("float32"), **params.PLACED}
 
 UNIFORM = Op("random_uniform", "Uniform values from 0 up to, but without, 1", _KEY, _uniform, _FLOATS)
 NORMAL = Op("random_normal", "Standard normal values", _KEY, _normal, _FLOATS)
@@ -68,5 +68,6 @@ INTEGERS = Op(
         "last": params.INTEGER,
         "shape": params.INTEGERS,
         "dtype": params.DTYPE.defaulting_to("int64"),
+        **params.PLACED,
     },
 )

@@ -2,11 +2,11 @@
 
 import difflib
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from ..dtypes import DType
+from ..dtypes import OBJECT_DTYPES, DType, is_object
 from ..errors import ArgumentError, DTypeError, TeletensorError, TooLargeError, UnknownOpError, shown
 from ..layout import Spec
 from .params import REQUIRED, Param
@@ -16,6 +16,7 @@ Operand: TypeAlias = Spec | type
 
 MAX_OPERANDS = 100_000
 _CACHED_CALLS = 512
+_OBJECT_SLOWDOWN = 200
 
 
 class Effect(enum.Enum):
@@ -56,6 +57,10 @@ class Call:
     bounds: tuple[int, int] | None = None
     # Whether the kernel has to run although its results are empty, since it may find an error in its operands.
     runs_when_empty: bool = False
+    # Whether a view may reach outside its operand or change its dtype, so that its storage has to be looked at.
+    reinterprets: bool = False
+    # Whether strings, bytes or dims are involved, which the engine computes with on the host.
+    on_objects: bool = False
     # The keyword arguments that were given, as plain data for the wire.
     attrs: dict[str, Any] | None = None
 
@@ -71,6 +76,10 @@ class Op:
     # Whether the op changes its first operand.
     writes: bool = False
     results: int = 1
+    # Whether the result is on the device that the argument `device` names, wherever the operand is.
+    moves: bool = False
+    # The rule where an operand or the result has an object dtype. Without one, those are refused.
+    object_rule: Callable[..., Call] | None = None
     _calls: dict[tuple[Operand, ...], Call] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -94,15 +103,25 @@ class Op:
 
     def _run_rule(self, operands: tuple[Operand, ...], attrs: Mapping[str, Any], device: str) -> Call:
         self._check_operands(operands)
-        devices = {operand.device for operand in operands if isinstance(operand, Spec)} or {device}
-        if len(devices) > 1:
-            raise ArgumentError(f"the operands are on different devices: {' and '.join(sorted(devices))}")
         given = {name: self._parse(name, value) for name, value in attrs.items()}
         arguments = {name: given.get(name, param.default) for name, param in self.params.items()}
         for name, value in arguments.items():
             if value is REQUIRED:
                 raise ArgumentError(f"needs the argument {name!r}: {self.params[name].description}")
-        call = self.rule(devices.pop(), *operands, **arguments)
+        tensors = [operand for operand in operands if isinstance(operand, Spec)]
+        devices = {x.device for x in tensors}
+        if (placed := arguments.pop("device", None)) is not None:
+            devices = {placed} if self.moves else {placed, *devices}
+        if len(devices) > 1:
+            raise on_different_devices(devices)
+        objects = [x.dtype for x in tensors if is_object(x.dtype)] or {arguments.get("dtype")} & OBJECT_DTYPES.keys()
+        rule = self.object_rule if objects else self.rule
+        if rule is None:
+            raise DTypeError(f"does not work on {next(iter(objects))} tensors; convert with astype")
+        call = rule(next(iter(devices), device), *operands, **arguments)
+        if objects:
+            call.on_objects, call.work = True, _OBJECT_SLOWDOWN * call.work
+            call.effect = Effect.COMPUTE if call.effect is Effect.ELEMENTWISE else call.effect
         call.kernel = call.kernel or self.name
         call.attrs = given or None
         return call
@@ -129,6 +148,10 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+
+
+def on_different_devices(devices: Iterable[str]) -> ArgumentError:
+    return ArgumentError(f"the operands are on {' and '.join(sorted(devices))}; move them to one with x.to(device)")
 
 
 def find_op(name: object) -> Op:

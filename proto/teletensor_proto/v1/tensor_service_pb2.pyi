@@ -19,30 +19,36 @@ class Tensor(_message.Message):
     def __init__(self, id: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class Values(_message.Message):
-    __slots__ = ("floats", "ints", "uints", "bools", "raw")
+    __slots__ = ("floats", "ints", "uints", "bools", "raw", "strings", "blobs")
     FLOATS_FIELD_NUMBER: _ClassVar[int]
     INTS_FIELD_NUMBER: _ClassVar[int]
     UINTS_FIELD_NUMBER: _ClassVar[int]
     BOOLS_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
+    STRINGS_FIELD_NUMBER: _ClassVar[int]
+    BLOBS_FIELD_NUMBER: _ClassVar[int]
     floats: _containers.RepeatedScalarFieldContainer[float]
     ints: _containers.RepeatedScalarFieldContainer[int]
     uints: _containers.RepeatedScalarFieldContainer[int]
     bools: _containers.RepeatedScalarFieldContainer[bool]
     raw: bytes
-    def __init__(self, floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ..., uints: _Optional[_Iterable[int]] = ..., bools: _Optional[_Iterable[bool]] = ..., raw: _Optional[bytes] = ...) -> None: ...
+    strings: _containers.RepeatedScalarFieldContainer[str]
+    blobs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ..., uints: _Optional[_Iterable[int]] = ..., bools: _Optional[_Iterable[bool]] = ..., raw: _Optional[bytes] = ..., strings: _Optional[_Iterable[str]] = ..., blobs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class CreateRequest(_message.Message):
-    __slots__ = ("shape", "dtype", "values", "ttl_seconds")
+    __slots__ = ("shape", "dtype", "values", "ttl_seconds", "device")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
     values: Values
     ttl_seconds: float
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., values: _Optional[_Union[Values, _Mapping]] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+    device: str
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., values: _Optional[_Union[Values, _Mapping]] = ..., ttl_seconds: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
 
 class Argument(_message.Message):
     __slots__ = ("tensor", "float", "int", "uint", "bool", "complex")
@@ -131,20 +137,20 @@ class SessionRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "epoch", "protocol_version", "lease_seconds", "device", "work_per_second")
+    __slots__ = ("id", "epoch", "protocol_version", "lease_seconds", "devices", "work_per_second")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     WORK_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     id: str
     epoch: str
     protocol_version: int
     lease_seconds: float
-    device: str
+    devices: _containers.RepeatedScalarFieldContainer[str]
     work_per_second: float
-    def __init__(self, id: _Optional[str] = ..., epoch: _Optional[str] = ..., protocol_version: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., device: _Optional[str] = ..., work_per_second: _Optional[float] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., epoch: _Optional[str] = ..., protocol_version: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., work_per_second: _Optional[float] = ...) -> None: ...
 
 class CloseSessionResponse(_message.Message):
     __slots__ = ()

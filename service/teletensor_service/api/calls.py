@@ -4,25 +4,30 @@ A call that fails, or whose caller goes away, leaves no tensor behind.
 """
 
 import asyncio
-import collections
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from teletensor_proto import dtypes, wire
+from teletensor_proto import dtypes, objects, wire
 from teletensor_proto.dtypes import Scalar
-from teletensor_proto.errors import ArgumentError, NotFoundError, SessionEndedError, TeletensorError, shown
-from teletensor_proto.hostdata import HostArray, bytes_of, require_byte_count
+from teletensor_proto.errors import (
+    ArgumentError,
+    NotFoundError,
+    SessionEndedError,
+    TeletensorError,
+    TooLargeError,
+    shown,
+)
 from teletensor_proto.layout import Shape, Spec, dense
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops import find_op
+from teletensor_proto.ops.objects import UNPACK
 
 from ..engine import Outcome
 from ..sessions import Registry, Session
+from ..sessions.bulk import download, gather, pieces_of, upload
 
-# Chunks that are queued in the engine while an earlier one is on the network.
-_CHUNKS_AHEAD = 4
+MAX_PACKED_BYTES = 64 << 20
 _LONGEST_TTL_SECONDS = 10 * 365 * 86400
 
 
@@ -64,65 +69,8 @@ def _kept_on_success(session: Session, tensor_ids: Sequence[int], ttl_seconds: f
             session.free_after(tensor_id, ttl_seconds)
 
 
-@contextlib.contextmanager
-def _pipeline() -> Iterator[collections.deque[asyncio.Future[Outcome]]]:
-    """Calls in flight. Those left when the `with` block ends are abandoned."""
-    calls: collections.deque[asyncio.Future[Outcome]] = collections.deque()
-    try:
-        yield calls
-    finally:
-        for call in calls:
-            if not call.cancel():
-                call.exception()  # or asyncio logs it as never retrieved
-
-
-async def upload(session: Session, tensor_id: int, spec: Spec, pieces: AsyncIterable[wire.Bytes]) -> None:
-    """Store the bytes of `pieces`, of any lengths, which must add up to exactly `spec`."""
-    attrs = {"shape": spec.shape, "dtype": dtypes.name_of(spec.dtype)}
-    await session.call([(wire.UPLOAD, (tensor_id,), (), attrs, None)])
-    pending = bytearray()
-    received = 0
-    with _pipeline() as calls:
-        async for piece in pieces:
-            received += len(piece)
-            if received > spec.nbytes:
-                raise ArgumentError(f"shape {spec.shape} of {spec.dtype} takes {spec.nbytes} bytes, but got more")
-            pending += piece
-            while len(pending) >= wire.CHUNK_BYTES or (pending and received == spec.nbytes):
-                calls.append(session.call((), (wire.FILL, tensor_id), bytes(pending[: wire.CHUNK_BYTES])))
-                del pending[: wire.CHUNK_BYTES]
-                if len(calls) > _CHUNKS_AHEAD:
-                    await calls.popleft()
-        require_byte_count(received, spec)
-        while calls:
-            await calls.popleft()
-
-
-async def pieces_of(data: wire.Bytes | HostArray) -> AsyncIterator[wire.Bytes]:
-    view = bytes_of(data) if isinstance(data, np.ndarray) else memoryview(data)
-    for start in range(0, len(view), wire.CHUNK_BYTES):
-        yield view[start : start + wire.CHUNK_BYTES]
-
-
-async def download(session: Session, tensor_id: int, spec: Spec, elements: range) -> AsyncGenerator[wire.Bytes, None]:
-    step = wire.CHUNK_BYTES // spec.dtype.itemsize
-    with _pipeline() as calls:
-        for start in elements[::step]:
-            calls.append(session.call((), (wire.READ, ((tensor_id, start, min(start + step, elements.stop)),))))
-            if len(calls) > _CHUNKS_AHEAD:
-                yield (await calls.popleft()).data
-        while calls:
-            yield (await calls.popleft()).data
-
-
-async def gather(chunks: AsyncIterable[wire.Bytes], spec: Spec, count: int) -> HostArray:
-    """`count` elements in one flat array."""
-    array = np.empty(count, spec.dtype)
-    rest = bytes_of(array)
-    async for chunk in chunks:
-        rest[: len(chunk)] = chunk
-        rest = rest[len(chunk) :]
-    return array
+def with_device_found(session: Session, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: session.device(value) if name == "device" and value else value for name, value in kwargs.items()}
 
 
 class TensorCalls:
@@ -176,6 +124,46 @@ class TensorCalls:
             outcome = await session.call(reordering, (wire.DESCRIBE, (tensor_id,)))
         return self.descriptors(session, outcome)[0]
 
+    async def store(self, session: Session, tensor_id: int, values: HostTensor, device: str) -> None:
+        array, dtype = values
+        if not dtypes.is_object(dtype):
+            await upload(session, tensor_id, dense(array.shape, dtype, device), pieces_of(array))
+            return
+        data = await asyncio.to_thread(objects.pack, array, dtype)
+        with self.temporaries(session, session.new_tensor_id()) as (packed,):
+            await upload(session, packed, dense(data.shape, data.dtype, device), pieces_of(data))
+            await session.call(
+                [(UNPACK.name, (tensor_id,), (packed,), {"shape": array.shape, "dtype": dtype.name}, None)]
+            )
+
+    async def create_from(
+        self, session: Session, values: HostTensor, device: str | None, ttl_seconds: float | None
+    ) -> Descriptor:
+        tensor_id = session.new_tensor_id()
+        with _kept_on_success(session, [tensor_id], ttl_seconds):
+            await self.store(session, tensor_id, values, session.device(device))
+            return self.descriptors(session, await session.call((), (wire.DESCRIBE, (tensor_id,))))[0]
+
+    async def fetch(self, session: Session, tensor_id: int, spec: Spec, elements: range | None = None) -> HostTensor:
+        """A tensor that nobody writes: in its shape, or some elements of it in a row."""
+        shape = spec.shape if elements is None else (len(elements),)
+        elements = range(spec.size) if elements is None else elements
+        if not dtypes.is_object(spec.dtype):
+            array = await gather(download(session, tensor_id, spec, elements), spec, len(elements))
+            return HostTensor(array.reshape(shape), spec.dtype)
+        with self.temporaries(session, *(session.new_tensor_id() for _ in range(3))) as (flat, part, packed):
+            instructions: list[wire.Instruction] = [
+                ("reshape", (flat,), (tensor_id,), {"shape": -1}, None),
+                ("slice", (part,), (flat,), {"key": [(elements.start, elements.stop)]}, None),
+                (wire.PACK, (packed,), (part,), None, None),
+            ]
+            stored = self.descriptors(session, await session.call(instructions, (wire.DESCRIBE, (packed,))))[0].spec
+            if stored.size > MAX_PACKED_BYTES:
+                raise TooLargeError(f"one answer carries at most {MAX_PACKED_BYTES} bytes of {spec.dtype}; read a part")
+            data = (await self.fetch(session, packed, stored)).array.data
+        array = await asyncio.to_thread(objects.array_of, objects.unpacked(data, shape, spec.dtype), shape)
+        return HostTensor(array, spec.dtype)
+
     async def op(
         self,
         session_id: str | None,
@@ -193,7 +181,7 @@ class TensorCalls:
         outputs = tuple(session.new_tensor_id() for _ in range(op.results))
         with _kept_on_success(session, outputs, ttl_seconds):
             try:
-                instruction = (name, outputs, tuple(operands), dict(kwargs), None)
+                instruction = (name, outputs, tuple(operands), with_device_found(session, kwargs), None)
                 outcome = await session.call([instruction], (wire.DESCRIBE, outputs))
             except NotFoundError:
                 for tensor in tensors:

@@ -17,7 +17,7 @@ from teletensor_proto.v1 import tensor_service_pb2 as pb
 
 from ..sessions import Registry
 from . import grpc_values
-from .calls import Descriptor, TensorCalls, download, gather, pieces_of
+from .calls import Descriptor, TensorCalls
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -90,9 +90,9 @@ class _TensorService:
 
     async def _create(self, request: pb.CreateRequest, context: Context) -> pb.Tensor:
         session = self._calls.session(_session_id(context))
-        spec, data = await asyncio.to_thread(grpc_values.tensor_from, request, session.engine.device)
+        values = await asyncio.to_thread(grpc_values.tensor_from, request)
         ttl_seconds = request.ttl_seconds if request.HasField("ttl_seconds") else None
-        return _tensor(await self._calls.create(session, spec, pieces_of(data), ttl_seconds))
+        return _tensor(await self._calls.create_from(session, values, request.device, ttl_seconds))
 
     async def _op(self, request: pb.OpRequest, context: Context) -> pb.OpResponse:
         args = list(map(grpc_values.argument_from, request.args))
@@ -107,11 +107,13 @@ class _TensorService:
             most = MAX_MESSAGE_BYTES // spec.dtype.itemsize if request.raw else _MAX_READ_ELEMENTS
             if len(elements) > most:
                 raise TooLargeError(f"one Read returns at most {most} elements; page with start and count")
-            array = await gather(download(session, tensor_id, spec, elements), spec, len(elements))
+            if request.raw:
+                dtypes.ANY.require(spec.dtype)
+            fetched = await self._calls.fetch(session, tensor_id, spec, elements)
         if request.raw:
-            values = pb.Values(raw=bytes(bytes_of(array)))
+            values = pb.Values(raw=bytes(bytes_of(fetched.array)))
         else:
-            values = await asyncio.to_thread(grpc_values.values_of, array)
+            values = await asyncio.to_thread(grpc_values.values_of, fetched)
         return pb.ReadResponse(shape=spec.shape, dtype=dtypes.name_of(spec.dtype), values=values)
 
     async def _free(self, request: pb.FreeRequest, context: Context) -> pb.FreeResponse:

@@ -5,22 +5,24 @@ from typing import Any
 import numpy as np
 from google.protobuf import struct_pb2
 
-from teletensor_proto import dtypes
-from teletensor_proto.dtypes import Kind, Scalar
+from teletensor_proto import dtypes, objects
+from teletensor_proto.dtypes import Scalar
 from teletensor_proto.errors import ArgumentError
-from teletensor_proto.hostdata import HostArray, cast, require_byte_count
-from teletensor_proto.layout import Spec, dense
+from teletensor_proto.hostdata import cast, require_byte_count
+from teletensor_proto.layout import dense
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops.params import integers
 from teletensor_proto.v1 import tensor_service_pb2 as pb
 
 from .calls import TensorRef
 
 _FIELD_DTYPES = {"floats": dtypes.FLOAT64, "ints": dtypes.INT64, "uints": dtypes.UINT64, "bools": dtypes.BOOL}
+_FIELD_DTYPES |= {"strings": dtypes.STRING, "blobs": dtypes.BYTES}
 # Protobuf holds the GIL while it converts a list, so the event loop gets a turn after this many values.
 _VALUES_AT_ONCE = 1 << 16
 
 
-def tensor_from(request: pb.CreateRequest, device: str) -> tuple[Spec, HostArray | bytes]:
+def tensor_from(request: pb.CreateRequest) -> HostTensor:
     fields = [field.name for field, _ in request.values.ListFields()]
     if len(fields) > 1:
         raise ArgumentError(f"values sets both {fields[0]} and {fields[1]}; set one")
@@ -28,26 +30,34 @@ def tensor_from(request: pb.CreateRequest, device: str) -> tuple[Spec, HostArray
     if field == "raw" and not request.dtype:
         raise ArgumentError("raw values need a dtype")
     dtype = dtypes.as_dtype(request.dtype or ("float32" if field == "floats" else _FIELD_DTYPES[field]))
-    spec = dense(integers(list(request.shape)), dtype, device)
+    spec = dense(integers(list(request.shape)), dtype, "")
     if field == "raw":
+        dtypes.ANY.require(dtype)
         raw = request.values.raw
         require_byte_count(len(raw), spec)
-        return spec, raw
+        return HostTensor(np.ndarray(spec.shape, dtype, raw), dtype)
 
     numbers = getattr(request.values, field)
-    paired = field == "floats" and dtypes.kind_of(dtype) is Kind.COMPLEX
+    paired = field == "floats" and dtype.kind == "c"
     if len(numbers) != (needed := spec.size * (2 if paired else 1)):
         raise ArgumentError(f"shape {spec.shape} of {dtype} takes {needed} values, but got {len(numbers)}")
+    if dtypes.is_object(dtype):
+        return HostTensor(objects.from_values(list(numbers), spec.shape, dtype), dtype)
+    if field in ("strings", "blobs"):
+        raise ArgumentError(f"values.{field} is for string, bytes and dim, not {dtype}; convert with the op astype")
     array = np.empty(needed, _FIELD_DTYPES[field])
     for start in range(0, needed, _VALUES_AT_ONCE):
         array[start : start + _VALUES_AT_ONCE] = numbers[start : start + _VALUES_AT_ONCE]
     if field in ("ints", "uints"):
         dtypes.require_fit(int(array.min()), dtype)
         dtypes.require_fit(int(array.max()), dtype)
-    return spec, cast(array.view(dtypes.COMPLEX128) if paired else array, dtype)
+    return HostTensor(cast(array.view(dtypes.COMPLEX128) if paired else array, dtype).reshape(spec.shape), dtype)
 
 
-def values_of(array: HostArray) -> pb.Values:
+def values_of(tensor: HostTensor) -> pb.Values:
+    array, dtype = tensor
+    if dtypes.is_object(dtype):
+        return pb.Values(blobs=iter(array)) if dtype is dtypes.BYTES else pb.Values(strings=(str(x) for x in array))
     field = {"b": "bools", "i": "ints", "u": "uints"}.get(array.dtype.kind, "floats")
     flat = array.view(dtypes.real_dtype(array.dtype))
     values = pb.Values()

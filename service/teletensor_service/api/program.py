@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from teletensor_proto import wire
 from teletensor_proto.dtypes import Scalar
 from teletensor_proto.errors import ArgumentError, NotFoundError, TeletensorError, TooLargeError, shown
-from teletensor_proto.hostdata import HostArray
-from teletensor_proto.layout import dense
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops import find_op
 
 from ..sessions import Session
-from .calls import TensorCalls, TensorRef, download, gather, naming, pieces_of, upload
+from .calls import TensorCalls, TensorRef, naming, with_device_found
 
 
 class Step(NamedTuple):
@@ -57,7 +56,7 @@ def _instructions(
         made += outputs
         names.update(zip(step.outputs, outputs, strict=True))
         last_use.update({value: number for value in (*operands, *outputs) if isinstance(value, int)})
-        ops.append((step.op, outputs, tuple(operands), dict(step.kwargs), number))
+        ops.append((step.op, outputs, tuple(operands), with_device_found(session, step.kwargs), number))
 
     results = tuple(map(lookup, wanted))
     groups: list[list[wire.Instruction]] = [[op] for op in ops]
@@ -69,11 +68,11 @@ def _instructions(
 async def run_program(
     calls: TensorCalls,
     session_id: str | None,
-    inputs: Mapping[str, HostArray | TensorRef],
+    inputs: Mapping[str, HostTensor | TensorRef],
     steps: Sequence[Step],
     wanted: Sequence[str],
     most_elements: int,
-) -> dict[str, HostArray]:
+) -> dict[str, HostTensor]:
     session = calls.session(session_id, [value.id for value in inputs.values() if isinstance(value, TensorRef)])
     names = {name: session.new_tensor_id() for name in inputs}
     with calls.temporaries(session, *names.values()) as made, _naming_the_step():
@@ -84,13 +83,12 @@ async def run_program(
                 with naming(value.id):
                     await session.call([(wire.SNAPSHOT, (names[name],), (stored,), None, None)])
             else:
-                spec = dense(value.shape, value.dtype, session.engine.device)
-                await upload(session, names[name], spec, pieces_of(value))
+                await calls.store(session, names[name], value, session.devices[0])
         outcome = await session.call(instructions, (wire.DESCRIBE, results))
         specs = [descriptor.spec for descriptor in calls.descriptors(session, outcome)]
         if sum(spec.size for spec in specs) > most_elements:
             raise TooLargeError(f"the outputs have more than {most_elements} elements; store them with /v1/ops")
         return {
-            name: (await gather(download(session, result, spec, range(spec.size)), spec, spec.size)).reshape(spec.shape)
+            name: await calls.fetch(session, result, spec)
             for name, result, spec in zip(wanted, results, specs, strict=True)
         }

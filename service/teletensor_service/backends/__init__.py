@@ -1,38 +1,47 @@
-"""Devices: kernels and raw memory behind the interface in `interface.py`."""
+"""Devices: kernels and raw memory behind the interface in `interface.py`. Backends register by entry point."""
 
 import logging
 import re
+from importlib import metadata
 
-from .cpu import CpuBackend
-from .interface import Backend
+from teletensor_proto.devices import canonical
+
+from .interface import Backend, DeviceError
+
+__all__ = ["Backend", "DeviceError"]
 
 log = logging.getLogger(__name__)
 
-
-class DeviceError(Exception):
-    """The device that was asked for cannot be used; the message says why."""
+ENTRY_POINTS = "teletensor.backends"
+_DEVICE = re.compile(r"([a-z][a-z0-9_-]*)(?::([0-9]{1,4}))?")
 
 
 def open_backend(device: str, threads: int | None = None) -> Backend:
-    """The backend for `auto`, `cpu`, `cuda` or `cuda:N`."""
+    """The backend for `auto`, or for a name such as `cpu` or `cuda:1`."""
     name = device.strip().lower()
-    if name == "cpu":
-        return CpuBackend(threads)
     if name == "auto":
         try:
-            return _open_cuda(0)
+            return open_backend("cuda:0", threads)
         except DeviceError as error:
             log.info("no GPU taken: %s", error)
-            return CpuBackend(threads)
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
-        return _open_cuda(int(match[1] or 0))
-    raise DeviceError(f"unknown device {device!r}; use auto, cpu or cuda:N")
-
-
-def _open_cuda(ordinal: int) -> Backend:
-    from .cuda import CudaUnavailableError, open_cuda
-
+            return open_backend("cpu", threads)
+    registered = metadata.entry_points(group=ENTRY_POINTS)
+    match = _DEVICE.fullmatch(name)
+    if match is None or match[1] not in registered.names:
+        known = ", ".join(sorted(registered.names))
+        raise DeviceError(f"unknown device {device!r}; use auto, or one of {known} with an optional :N")
+    ordinal = None if match[2] is None else int(match[2])
     try:
-        return open_cuda(ordinal)
-    except CudaUnavailableError as error:
-        raise DeviceError(f"cannot use cuda:{ordinal}: {error}") from error
+        backend: Backend = registered[match[1]].load()(ordinal, threads)
+    except (DeviceError, ImportError) as error:
+        raise DeviceError(f"cannot use {name}: {error}") from error
+    return backend
+
+
+def open_backends(devices: str, threads: int | None = None) -> list[Backend]:
+    """The backends for a list such as `cpu,cuda:0`."""
+    backends = [open_backend(device, threads) for device in devices.strip().removesuffix(",").split(",")]
+    names = [canonical(backend.device) for backend in backends]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise DeviceError(f"the device {twice[0]} is named twice in {devices!r}")
+    return backends

@@ -29,6 +29,10 @@ Kernel: TypeAlias = Callable[..., "Verdict | None"]
 Verdict: TypeAlias = Callable[[], None]
 
 
+class DeviceError(Exception):
+    """The device that was asked for cannot be used; the message says why."""
+
+
 class Plan(Protocol):
     def run(
         self, shape: Shape, inputs: Sequence[Array], outputs: Sequence[Array], axes: Shape, scratch: Scratch

@@ -33,9 +33,9 @@ def _iterative(routine: Routine, looked_at: Callable[[Any, Any], Any] = lambda x
     def checked(xp: Any, a: Any, **options: Any) -> tuple[Any, ...]:
         if not xp.isfinite(looked_at(xp, a)).all():
             raise LinAlgError("the matrix holds NaN or infinity")
-        return routine(xp, a, **options)
+        return _failing_with(_DIVERGED, routine)(xp, a, **options)
 
-    return _failing_with(_DIVERGED, checked)
+    return checked
 
 
 def _lower(xp: Any, a: Any) -> Any:

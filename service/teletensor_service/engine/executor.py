@@ -14,14 +14,14 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
-from teletensor_proto.errors import SessionEndedError, TeletensorError, error_to_wire
+from teletensor_proto.errors import SessionEndedError, TeletensorError, error_from_wire, error_to_wire
 
 from ..backends.interface import Backend
 from . import queries
 from .interpreter import Interpreter
-from .marks import InheritedError, explained, require_passed
+from .marks import Failure, InheritedError, Origin, explained, require_passed
 from .memory import Account, Pool
-from .messages import Close, Job, Lapse, Message, Open, Outcome, Report
+from .messages import Close, Job, Lapse, Mark, Message, Open, Outcome, Report
 from .planner import Plans
 
 log = logging.getLogger(__name__)
@@ -166,6 +166,11 @@ class Engine:
                 session.jobs.append((message, callback))
             case Open():
                 self._sessions[message.session] = _Session(Interpreter(self._pool, self._plans))
+            case Mark() if message.session in self._sessions:
+                error = error_from_wire(message.error)
+                self._sessions[message.session].interpreter.mark(
+                    message.tensor_id, Failure(error, Origin(error.op, error.site))
+                )
             case Lapse(lapsed=True) if message.session in self._sessions:
                 self._lapsed[message.session] = callback
             case Lapse():
@@ -251,7 +256,7 @@ def _conclude(job: Job, interpreter: Interpreter) -> Outcome:
                 raise InheritedError(interpreter.table.first_failure)
         return queries.answer(interpreter.table, job.query, job.data) if job.query is not None else Outcome()
     except InheritedError as inherited:
-        error = inherited.failure.raised()
+        error = inherited.failure.error() if job.relayed else inherited.failure.raised()
     except Exception as other:
         error = explained(other)
     return Outcome(error_to_wire(error))

@@ -11,13 +11,13 @@ import numpy as np
 
 from teletensor_proto import dtypes, wire
 from teletensor_proto.dtypes import DType, Scalar
-from teletensor_proto.errors import ArgumentError, MalformedError, TooLargeError, shown
+from teletensor_proto.errors import ArgumentError, MalformedError, TooLargeError, UnknownOpError, shown
 from teletensor_proto.hostdata import HostArray
-from teletensor_proto.layout import dense
+from teletensor_proto.layout import Spec, dense
 from teletensor_proto.ops import OPS, Call, Effect, find_op
 
 from ..backends.interface import Array, Verdict
-from . import transfers
+from . import objects, transfers
 from .indices import check_indices
 from .marks import Check, Failure, InheritedError, Marks, Origin, merged, require_passed
 from .memory import Pool
@@ -32,18 +32,13 @@ _ELEMENTWISE = Effect.ELEMENTWISE
 
 
 def _scalar_array(value: Scalar, dtype: DType) -> HostArray:
+    if dtype is dtypes.DIM:
+        dtype = dtypes.INT64
     try:
         return np.array(value, dtype)
     except (OverflowError, TypeError):
         dtypes.require_fit(int(value.real), dtype)
         return np.array(dtypes.as_float(int(value.real)), dtype)  # bfloat16 takes no integer beyond 63 bits
-
-
-def _is_well_formed(instruction: Any) -> bool:
-    match instruction:
-        case (str(), tuple(outputs), tuple(), dict() | None, int() | None):
-            return all(type(output) is int for output in outputs)
-    return False
 
 
 def _is_large_and_shared(target: Handle) -> bool:
@@ -130,6 +125,8 @@ class Interpreter:
             handles[outputs[0]] = self._small_elementwise(call, operands, references, freed)
             return
         if call.effect is Effect.VIEW:
+            if call.reinterprets:
+                self._check_reinterpretation(operands[0], call.outputs[0])
             handles[outputs[0]] = Handle(operands[0].storage, call.outputs[0])
             return
 
@@ -140,7 +137,7 @@ class Interpreter:
             operand if type(operand) is Handle else _scalar_array(operand, call.operand_dtypes[at])
             for at, operand in enumerate(operands)
         ]
-        if planner.run and not planner.admits(planner.run, call, operands):
+        if planner.run and (call.on_objects or not planner.admits(planner.run, call, operands)):
             planner.close()
         origin = Origin(name, site if type(site) is int else None)
         checks = inherited_checks(operands, operands[0] if op.writes else None)
@@ -148,9 +145,10 @@ class Interpreter:
             checks = merged((*checks, *check_indices(self.table, call, operands, origin)))
             if self.job_checks is not None:
                 self.job_checks += checks
-        if op.writes:
+        if op.writes or call.on_objects:
             require_passed(checks)
-            self._write(call, operands, origin)
+        if op.writes:
+            (self._write_objects if call.on_objects else self._write)(call, operands, origin)
             return
         if call.effect is _ELEMENTWISE and call.outputs[0].size < planner.fuse_from:
             results = [self._small_elementwise(call, operands, references, () if marked else freed)]
@@ -166,6 +164,16 @@ class Interpreter:
             if checks and result.storage.marks is None:
                 result.storage.marks = Marks(checks=checks)
             handles[output] = result
+
+    def _check_reinterpretation(self, source: Handle, view: Spec) -> None:
+        if self.planner.run:
+            if self.quick_only:
+                raise _NotQuickError
+            self.planner.close()
+        inherited_checks([source], source)
+        view.require_within(source.buffer.nbytes)
+        if view.dtype != source.spec.dtype:
+            source.storage.bounds = None
 
     def _bound_work(self, call: Call) -> None:
         rate = self._backend.work_per_second
@@ -219,6 +227,10 @@ class Interpreter:
             return [self.planner.reduce(call, operands[0], origin)], None
         if call.effect is Effect.CLONE and operands[0].fills_buffer():
             return [self.table.share(operands[0])], None
+        if (device := call.outputs[0].device) != self._backend.device:
+            raise transfers.no_such_device(device)
+        if call.on_objects:
+            return [objects.produce(self.table, call, operands)], None
         buffers, verdict = [], None
         try:
             for spec in call.outputs:
@@ -256,7 +268,22 @@ class Interpreter:
             with self.table.writing(target, replaces=call.effect is Effect.ASSIGN) as written:
                 self._launch(call, [written, *arrays])
 
+    def _write_objects(self, call: Call, operands: list[Any], origin: Origin) -> None:
+        target, value, *indices = operands
+        if not target.spec.size or (call.effect is Effect.WRITE and not call.index_limits):
+            return
+        value = objects.converted(self.table, value, target.spec)
+        try:
+            if dtypes.is_object(target.spec.dtype):
+                objects.write(self.table, target, value, indices, **call.kernel_args)
+            else:
+                self._write(call, [target, value, *indices], origin)
+        finally:
+            self.table.release(value)
+
     def _launch(self, call: Call, arrays: list[Array]) -> Verdict | None:
+        if call.kernel not in self._backend.kernels:
+            raise UnknownOpError(f"the device {self._backend.device} has no kernel for this op")
         self.table.account.kernels += 1
         with self.table.scratch() as scratch:
             return self._backend.kernels[call.kernel](self._backend, scratch, *arrays, **call.kernel_args)
@@ -277,26 +304,36 @@ class Interpreter:
             require_passed(inherited_checks(sources))
             for output, source in zip(outputs, sources, strict=True):
                 table.handles[output] = Handle(table.share(source), source.spec)
-        elif name in (wire.UPLOAD, wire.SNAPSHOT):
+        elif name == wire.PACK and len(outputs) == 1:
+            if self.quick_only:
+                raise _NotQuickError
+            sources = [table.find(tensor_id) for tensor_id in operands]
+            require_passed(inherited_checks(sources))
+            table.handles[outputs[0]] = objects.pack(table, sources)
+        elif name in wire.TRANSFERS:
             raise MalformedError("needs a new id for each tensor that it makes")
         else:
             find_op(name)
 
+    def mark(self, tensor_id: int, failure: Failure) -> None:
+        """Make a tensor that holds only an error."""
+        handle = self.table.handles[tensor_id] = Handle(Storage(), dense((), dtypes.BOOL, self._backend.device))
+        self.table.fail_result(handle.storage, failure)
+
     def _fail(self, instruction: Any, error: Exception) -> None:
         table = self.table
-        if not _is_well_formed(instruction):
+        if not wire.is_well_formed(instruction):
             form = "a tensor id to free, or [name, [output ids], [operands], attributes, site]"
             error = MalformedError(f"an instruction is {form}, not {shown(instruction)}")
             table.fail_write(None, Failure(error, Origin(None, None)))
             return
         name, outputs, references, _, site = instruction
         op = OPS.get(name)
-        origin = Origin(name if op or name in (wire.UPLOAD, wire.SNAPSHOT) else None, site)
+        origin = Origin(name if op or name in wire.TRANSFERS else None, site)
         failure = error.failure if isinstance(error, InheritedError) else Failure(error, origin)
         fresh = {output for output in outputs if output > 0 and output not in table.handles}
         for output in fresh:
-            table.handles[output] = Handle(Storage(), dense((), dtypes.BOOL, self._backend.device))
-            table.fail_result(table.handles[output].storage, failure)
+            self.mark(output, failure)
         if op and op.writes and references and type(references[0]) is int:
             table.fail_write(table.handles.get(references[0]), failure)
         elif not fresh or len(fresh) < len(outputs):

@@ -47,10 +47,13 @@ class Failure:
         self.origin = origin
         self.times_raised = 0
 
+    def error(self) -> TeletensorError:
+        return self._kind(self._message, *self.origin)
+
     def raised(self) -> TeletensorError:
         """The error, to be sent to the client."""
         self.times_raised += 1
-        return self._kind(self._message, *self.origin)
+        return self.error()
 
 
 class InheritedError(Exception):

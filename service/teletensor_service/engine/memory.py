@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 
+import numpy as np
+
 from teletensor_proto.dtypes import DType
 from teletensor_proto.errors import OutOfMemoryError, format_bytes
 from teletensor_proto.layout import Shape, Spec, dense
@@ -49,6 +51,22 @@ class Buffer:
         return self._array
 
 
+class ObjectBuffer(Buffer):
+    """References to Python objects in host memory. Its capacity includes what they take, and it is never pooled."""
+
+    __slots__ = ()
+
+    def __init__(self, count: int) -> None:
+        self._memory = np.empty(count, object)
+        self.nbytes = self._memory.nbytes
+        self.capacity = 0
+        self.owners = 1
+
+    def view(self, spec: Spec) -> Array:
+        strides = [stride * self._memory.itemsize for stride in spec.strides]
+        return np.lib.stride_tricks.as_strided(self._memory[spec.offset :], spec.shape, strides)
+
+
 class Pool:
     """`reclaim(n, account)` may free others' buffers when an account needs n more bytes than the limit leaves."""
 
@@ -73,24 +91,45 @@ class Pool:
         buffer = self._take_idle(capacity) if capacity in self._idle else self._allocate(capacity, account)
         buffer.nbytes = nbytes
         buffer.owners = 1
+        account.allocations += 1
+        self._count(capacity, nbytes, account)
+        return buffer
+
+    def acquire_objects(self, count: int, account: Account) -> Buffer:
+        """Room for references. `charge` adds what they refer to."""
+        self._make_room(8 * count, account)
+        buffer = ObjectBuffer(count)
+        account.allocations += 1
+        self.charge(buffer, buffer.nbytes, account)
+        return buffer
+
+    def charge(self, buffer: Buffer, change: int, account: Account) -> None:
+        if change > 0:
+            self._make_room(change, account)
+        buffer.capacity += change
+        self._count(change, change, account)
+
+    def _count(self, capacity: int, nbytes: int, account: Account) -> None:
         self.bytes_in_use += capacity
         if self.bytes_in_use > self._recent_peak:
             self._recent_peak = self.bytes_in_use
             self.peak_bytes = max(self.peak_bytes, self.bytes_in_use)
-        account.allocations += 1
         account.bytes_in_use += nbytes
         if account.bytes_in_use > account.peak_bytes:
             account.peak_bytes = account.bytes_in_use
-        return buffer
 
     def release(self, buffer: Buffer, account: Account) -> None:
         buffer.owners -= 1
-        if not buffer.owners:
-            account.bytes_in_use -= buffer.nbytes
-            self.bytes_in_use -= buffer.capacity
-            self.idle_bytes += buffer.capacity
-            buffer.period = self._period
-            self._idle.setdefault(buffer.capacity, []).append(buffer)
+        if buffer.owners:
+            return
+        self.bytes_in_use -= buffer.capacity
+        if type(buffer) is ObjectBuffer:
+            account.bytes_in_use -= buffer.capacity
+            return
+        account.bytes_in_use -= buffer.nbytes
+        self.idle_bytes += buffer.capacity
+        buffer.period = self._period
+        self._idle.setdefault(buffer.capacity, []).append(buffer)
 
     def trim(self) -> None:
         """Give back to the system what has been idle since before the last call."""
@@ -117,12 +156,15 @@ class Pool:
         while self.idle_bytes > idle_bytes:
             self._take_idle(next(iter(self._idle)))
 
-    def _allocate(self, capacity: int, account: Account) -> Buffer:
+    def _make_room(self, capacity: int, account: Account) -> None:
         if capacity > self.available:
             self._reclaim(capacity - self.available, account)
         if capacity > self.available:
             raise self.refusal(capacity)
         self._shrink_to(min(self.available - capacity, max(self._recent_peak, _IDLE_ALLOWANCE)))
+
+    def _allocate(self, capacity: int, account: Account) -> Buffer:
+        self._make_room(capacity, account)
         try:
             return Buffer(self.backend, capacity)
         except MemoryError:

@@ -19,6 +19,16 @@ class Job(NamedTuple):
     data: Bytes = b""
     # Stop at the first failure and answer with it, instead of leaving marks for a later read to find.
     strict: bool = False
+    # An error is passed on to another device and not to the client, so it does not count as raised.
+    relayed: bool = False
+
+
+class Mark(NamedTuple):
+    """A new tensor that holds an error from another device. The session must have no job queued."""
+
+    session: str
+    tensor_id: int
+    error: dict[str, Any]
 
 
 class Lapse(NamedTuple):
@@ -38,7 +48,7 @@ class Report(NamedTuple):
     """Ask for the device's counters."""
 
 
-Message: TypeAlias = Open | Job | Lapse | Close | Report
+Message: TypeAlias = Open | Job | Mark | Lapse | Close | Report
 
 
 class Outcome(NamedTuple):

@@ -30,6 +30,10 @@ def is_quick(query: wire.Query | None) -> bool:
 
 def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
     match query:
+        case (wire.READ, ((int(tensor_id), 0, None),)):
+            spec = table.find(tensor_id).spec
+            first = (tensor_id, 0, min(spec.size, wire.CHUNK_BYTES // spec.dtype.itemsize))
+            return Outcome(result=spec.size, data=transfers.read(table, (first,)))
         case (wire.READ, pieces):
             return Outcome(data=transfers.read(table, pieces))
         case (wire.FILL, tensor_id):
@@ -46,6 +50,16 @@ def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
             handles = [table.find(tensor_id) for tensor_id in tensor_ids]
             require_passed(inherited_checks(handles))
             return Outcome(result=list(map(_descriptor, tensor_ids, handles)))
+        case (wire.BUFFERS, tuple(tensor_ids)):
+            handles = [table.find(tensor_id) for tensor_id in tensor_ids]
+            require_passed(inherited_checks(handles))
+            first_users: dict[object, int] = {}
+            return Outcome(
+                result=[
+                    (first_users.setdefault(handle.buffer, tensor_id), handle.is_sole_owner() and handle.fills_buffer())
+                    for tensor_id, handle in zip(tensor_ids, handles, strict=True)
+                ]
+            )
         case (wire.DESCRIBE, None):
             whole = (item for item in table.handles.items() if not _failed(item[1]))
             return Outcome(result=[_descriptor(*item) for item in whole])

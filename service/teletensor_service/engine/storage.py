@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+from teletensor_proto.dtypes import UINT8
 from teletensor_proto.errors import NotFoundError, shown
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Spec, dense
@@ -51,6 +52,9 @@ class Handle:
 
     def fills_buffer(self) -> bool:
         return self.spec.contiguous and self.spec.nbytes == self.buffer.nbytes
+
+    def is_sole_owner(self) -> bool:
+        return self.storage.views == 1 and self.buffer.owners == 1
 
     def can_become(self, result: Spec) -> bool:
         """If this handle is given up, can an elementwise result be written over it without anybody telling?"""
@@ -138,7 +142,9 @@ class HandleTable:
             yield target.array()
             return
         spec = target.spec
-        everything = dense((shared.nbytes // spec.dtype.itemsize,), spec.dtype, spec.device)
+        # A bit cast's elements need not divide the buffer.
+        unit = UINT8 if shared.nbytes % spec.dtype.itemsize else spec.dtype
+        everything = dense((shared.nbytes // unit.itemsize,), unit, spec.device)
         spare = own = self.allocate(everything)
         try:
             if not (replaces and target.fills_buffer()):

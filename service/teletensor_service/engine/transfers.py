@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from teletensor_proto import dtypes
-from teletensor_proto.errors import ArgumentError, MalformedError, TooLargeError, shown
+from teletensor_proto.dtypes import DType
+from teletensor_proto.errors import ArgumentError, DTypeError, MalformedError, TooLargeError, shown
 from teletensor_proto.hostdata import require_byte_count
 from teletensor_proto.layout import Spec, boxes, dense
 from teletensor_proto.ops.params import integers
@@ -25,10 +26,23 @@ class _Incomplete(Marks):
         self.bounds: tuple[int, int] | None = None
 
 
+def no_such_device(name: object) -> ArgumentError:
+    return ArgumentError(f"there is no device {shown(name)}; GET /v1/stats lists them")
+
+
+def _require_numbers(dtype: DType) -> None:
+    if dtypes.is_object(dtype):
+        raise DTypeError(f"a {dtype} tensor travels packed, through pack and unpack")
+
+
 def upload_spec(attrs: Any, device: str) -> Spec:
     if type(attrs) is not dict or not attrs.keys() >= {"shape", "dtype"}:
         raise MalformedError("an upload's attributes are its shape and dtype")
-    return dense(integers(attrs["shape"]), dtypes.as_dtype(attrs["dtype"]), device)
+    if attrs.get("device", device) != device:
+        raise no_such_device(attrs["device"])
+    spec = dense(integers(attrs["shape"]), dtypes.as_dtype(attrs["dtype"]), device)
+    _require_numbers(spec.dtype)
+    return spec
 
 
 def begin_upload(table: HandleTable, spec: Spec, inline: Sequence[Any], origin: Origin) -> Handle:
@@ -80,6 +94,7 @@ def read(table: HandleTable, pieces: Any) -> Bytes:
         ranges.append((table.find(piece[0]), piece[1], piece[2]))
     require_passed(inherited_checks(handle for handle, _, _ in ranges))
     for handle, start, stop in ranges:
+        _require_numbers(handle.spec.dtype)
         if not 0 <= start <= stop <= handle.spec.size:
             raise ArgumentError(f"elements {start} to {stop} are not within shape {handle.spec.shape}")
     if sum((stop - start) * handle.spec.dtype.itemsize for handle, start, stop in ranges) > CHUNK_BYTES:

@@ -30,14 +30,14 @@ class Registry:
         self._keep_seconds = max(keep_seconds, lease_seconds)
         self._leased: dict[str, Session] = {}
         # Holds the tensors of callers that name no session. It has no lease.
-        self.shared = Session(f"{self.epoch}-0", engines[0])
+        self.shared = Session(f"{self.epoch}-0", engines)
 
     @property
     def ready(self) -> bool:
         return self.accepting and all(engine.alive for engine in self.engines)
 
     def open(self) -> Session:
-        session = Session(f"{self.epoch}-{secrets.token_hex(12)}", self.engines[0])
+        session = Session(f"{self.epoch}-{secrets.token_hex(12)}", self.engines)
         self._leased[session.id] = session
         return session
 
@@ -69,8 +69,8 @@ class Registry:
             "epoch": self.epoch,
             "protocol_version": PROTOCOL_VERSION,
             "lease_seconds": self._lease_seconds,
-            "device": session.engine.device,
-            "work_per_second": session.engine.work_per_second,
+            "devices": session.devices,
+            "work_per_second": min(engine.work_per_second for engine in self.engines),
         }
 
     def public_id(self, session: Session, tensor_id: int) -> str:

@@ -1,23 +1,28 @@
-"""One session as the event loop sees it: its lease, its place in the stream and its way to an engine."""
+"""One session as the event loop sees it: its lease, its place in the stream and its way to the engines."""
 
 import asyncio
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 
+from teletensor_proto.devices import find_device
 from teletensor_proto.errors import SessionEndedError, error_from_wire, error_to_wire
 from teletensor_proto.wire import Batch, Bytes, Instruction, Query, Reply
 
 from ..engine import Close, Engine, Job, Lapse, Open, Outcome
+from .bulk import settling
+from .router import Router
 from .sequencer import Deliver, Sequencer
 
 
 class Session:
     """Used on the event loop only."""
 
-    def __init__(self, session_id: str, engine: Engine) -> None:
+    def __init__(self, session_id: str, engines: Sequence[Engine]) -> None:
         self.id = session_id
-        self.engine = engine
+        # New tensors go to the first, unless another is named.
+        self.devices = [engine.device for engine in engines]
+        self._engine = engines[0] if len(engines) == 1 else Router(session_id, engines)
         self.silent_seconds = 0.0
         self.lapsed = False
         # Why the session is over, once it is.
@@ -28,11 +33,14 @@ class Session:
         # The stream's client counts up from 1, so the two never pick the same id.
         self._server_ids = itertools.count(-1, -1)
         self._expiries: dict[int, asyncio.TimerHandle] = {}
-        engine.send(Open(session_id))
+        self._engine.send(Open(session_id))
 
     @property
     def busy(self) -> bool:
         return self._jobs_running > 0
+
+    def device(self, name: str | None) -> str:
+        return find_device(name or self.devices[0], self.devices)
 
     def new_tensor_id(self) -> int:
         return next(self._server_ids)
@@ -44,19 +52,19 @@ class Session:
         self.silent_seconds = 0.0
         if self.lapsed:
             self.lapsed = False
-            self.engine.send(Lapse(self.id, False))
+            self._engine.send(Lapse(self.id, False))
 
     def lapse(self) -> None:
         """From now on the engine may take this session's memory."""
         self.lapsed = True
-        self.engine.send(
+        self._engine.send(
             Lapse(self.id, True), lambda outcome: self._loop.call_soon_threadsafe(self._reclaimed, outcome)
         )
 
     def end(self, reason: str) -> None:
         if self.end_reason is None:
             self.end_reason = reason
-            self.engine.send(Close(self.id))
+            self._engine.send(Close(self.id))
             self._sequencer.abandon(error_to_wire(SessionEndedError(reason)))
             while self._expiries:
                 self._expiries.popitem()[1].cancel()
@@ -74,16 +82,7 @@ class Session:
         """Queue a strict job now. The future has its outcome, or its first error."""
         self.renew()
         future: asyncio.Future[Outcome] = self._loop.create_future()
-
-        def settle(outcome: Outcome) -> None:
-            if future.cancelled():
-                return
-            if outcome.error is None:
-                future.set_result(outcome)
-            else:
-                future.set_exception(error_from_wire(outcome.error))
-
-        self._submit(Job(self.id, instructions, query, data, strict=True), settle)
+        self._submit(Job(self.id, instructions, query, data, strict=True), settling(future))
         return future
 
     def free(self, *tensor_ids: int) -> None:
@@ -92,14 +91,14 @@ class Session:
             if tensor_id in self._expiries:
                 self._expiries.pop(tensor_id).cancel()
         if tensor_ids and self.end_reason is None:
-            self.engine.send(Job(self.id, tensor_ids))
+            self._engine.send(Job(self.id, tensor_ids))
 
     def free_after(self, tensor_id: int, seconds: float) -> None:
         self._expiries[tensor_id] = self._loop.call_later(seconds, self.free, tensor_id)
 
     def _submit(self, job: Job, callback: Callable[[Outcome], None]) -> None:
         self._jobs_running += 1
-        self.engine.send(job, lambda outcome: self._loop.call_soon_threadsafe(self._finished, callback, outcome))
+        self._engine.send(job, lambda outcome: self._loop.call_soon_threadsafe(self._finished, callback, outcome))
 
     def _finished(self, callback: Callable[[Outcome], None], outcome: Outcome) -> None:
         self._jobs_running -= 1

@@ -93,7 +93,7 @@ def test_matrices_without_elements_have_numpys_factors(rig, batch):
     ("name", "corner", "message"),
     [
         *(("inv", 4, "singular"), ("solve", 4, "singular"), ("cholesky", 3, "not positive definite")),
-        *(("svd", np.inf, None), ("eigh", np.inf, None), ("eig", np.nan, None)),
+        *((name, bad, "NaN or infinity") for name, bad in (("svd", np.inf), ("eigh", np.inf), ("eig", np.nan))),
     ],
 )
 def test_an_unfit_matrix_is_an_error_and_the_next_call_works(rig, batched, name, corner, message):

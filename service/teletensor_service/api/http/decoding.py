@@ -1,6 +1,7 @@
 """Turns request bodies in JSON or msgpack into checked documents and arrays."""
 
 import asyncio
+import base64
 import json
 import math
 from collections.abc import Callable
@@ -10,8 +11,8 @@ import numpy as np
 import pydantic
 from fastapi import Request
 
-from teletensor_proto import dtypes, hostdata, wire
-from teletensor_proto.dtypes import Scalar
+from teletensor_proto import dtypes, hostdata, objects, wire
+from teletensor_proto.dtypes import DType, Scalar
 from teletensor_proto.errors import (
     ArgumentError,
     DTypeError,
@@ -22,6 +23,7 @@ from teletensor_proto.errors import (
 )
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import dense
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops.params import integers
 
 from ..calls import TensorRef
@@ -151,19 +153,32 @@ def argument_from(value: object) -> TensorRef | Scalar:
         raise DTypeError(f'an argument is {{"tensor": ID}} or a number, not {shown(value)}') from None
 
 
-def array_from(tensor: models.InlineTensor) -> HostArray:
+def _from_base64(value: object) -> object:
+    try:
+        return base64.b64decode(value, validate=True) if isinstance(value, str) else value
+    except ValueError:
+        raise ArgumentError(f"bytes are written in base64, and {shown(value)} is not") from None
+
+
+def _objects_from(data: object, dtype: DType) -> HostArray:
+    shape, leaves = hostdata.flatten(data, lambda leaf: leaf)
+    return objects.from_values(list(map(_from_base64, leaves)) if dtype is dtypes.BYTES else leaves, shape, dtype)
+
+
+def values_from(tensor: models.InlineTensor) -> HostTensor:
     dtype = None if tensor.dtype is None else dtypes.as_dtype(tensor.dtype)
     spec = None if tensor.shape is None else dense(integers(tensor.shape), dtype or dtypes.FLOAT32, "")
     if tensor.data is None:
         raise ArgumentError("'data' is missing; the ops zeros and empty make a tensor from a shape alone")
-    if isinstance(tensor.data, bytes):
+    if dtype is not None and dtypes.is_object(dtype):
+        array = _objects_from(tensor.data, dtype)
+    elif isinstance(tensor.data, bytes):
         if spec is None or dtype is None:
             raise ArgumentError("data given as bytes needs a shape and a dtype")
         hostdata.require_byte_count(len(tensor.data), spec)
-        return np.frombuffer(tensor.data, np.uint8).view(dtype).reshape(spec.shape)
-    array = hostdata.from_nested(tensor.data, dtype, dtypes.FLOAT32, number_from)
-    if spec is None or spec.shape == array.shape:
-        return array
-    if spec.size != array.size or (array.ndim > 1 and array.size):
+        array = np.frombuffer(tensor.data, np.uint8).view(dtype)
+    else:
+        array = hostdata.from_nested(tensor.data, dtype, dtypes.FLOAT32, number_from)
+    if spec and spec.shape != array.shape and (spec.size != array.size or (array.ndim > 1 and array.size)):
         raise ArgumentError(f"the data has shape {array.shape}, which does not match the shape {spec.shape}")
-    return array.reshape(spec.shape)
+    return HostTensor(array.reshape(spec.shape) if spec else array, array.dtype if dtype is None else dtype)

@@ -1,5 +1,6 @@
 """Writes tensor data in the format that a request's Accept header asks for."""
 
+import base64
 import json
 import math
 import struct
@@ -10,11 +11,12 @@ import msgpack
 import numpy as np
 from fastapi import HTTPException, Request
 
-from teletensor_proto import dtypes
+from teletensor_proto import dims, dtypes
 from teletensor_proto.dtypes import Kind
 from teletensor_proto.errors import TooLargeError, shown
 from teletensor_proto.hostdata import HostArray, bytes_of
 from teletensor_proto.layout import Shape, Spec
+from teletensor_proto.objects import HostTensor
 
 from .decoding import JSON, NPY, canonical_media_type
 
@@ -47,7 +49,13 @@ def require_json_size(shape: Shape) -> None:
         raise TooLargeError(f"shape {shape} is more than {JSON} carries, {MAX_JSON_ELEMENTS} elements; accept {NPY}")
 
 
+def _as_text(value: bytes | dims.Dim) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
 def _json_values(array: HostArray) -> Any:
+    if array.dtype == object:
+        return array.tolist()
     kind = dtypes.kind_of(array.dtype)
     if kind is Kind.COMPLEX:
         parts = zip(_json_values(array.real.ravel()), _json_values(array.imag.ravel()), strict=True)
@@ -70,7 +78,7 @@ def _json_values(array: HostArray) -> Any:
 
 def _json_lists(array: HostArray) -> Iterator[str]:
     if _listed(array.shape) <= _ELEMENTS_AT_ONCE:
-        yield json.dumps(_json_values(array), separators=(",", ":"))
+        yield json.dumps(_json_values(array), separators=(",", ":"), default=_as_text)
         return
     rows = _ELEMENTS_AT_ONCE // _listed(array.shape[1:])
     for start in range(0, len(array), rows or 1):
@@ -82,30 +90,38 @@ def _json_lists(array: HostArray) -> Iterator[str]:
     yield "]"
 
 
-def _json_document(array: HostArray) -> Iterator[str]:
+def _json_document(tensor: HostTensor) -> Iterator[str]:
+    array, dtype = tensor
     yield '{"data":'
     yield from _json_lists(array)
-    yield f',"shape":{json.dumps(array.shape, separators=(",", ":"))},"dtype":"{dtypes.name_of(array.dtype)}"}}'
+    yield f',"shape":{json.dumps(array.shape, separators=(",", ":"))},"dtype":"{dtypes.name_of(dtype)}"}}'
 
 
-def json_tensor(array: HostArray) -> bytes:
-    return "".join((*_json_document(array), "\n")).encode()
+def json_tensor(tensor: HostTensor) -> bytes:
+    return "".join((*_json_document(tensor), "\n")).encode()
 
 
-def json_outputs(arrays: Mapping[str, HostArray]) -> bytes:
-    for array in arrays.values():
-        require_json_size(array.shape)
-    members = (f"{json.dumps(name)}:{''.join(_json_document(array))}" for name, array in arrays.items())
+def json_outputs(tensors: Mapping[str, HostTensor]) -> bytes:
+    for tensor in tensors.values():
+        require_json_size(tensor.array.shape)
+    members = (f"{json.dumps(name)}:{''.join(_json_document(tensor))}" for name, tensor in tensors.items())
     return f'{{"outputs":{{{",".join(members)}}}}}\n'.encode()
 
 
-def msgpack_outputs(arrays: Mapping[str, HostArray]) -> bytes:
-    documents = {
-        name: {"shape": array.shape, "dtype": dtypes.name_of(array.dtype), "data": bytes_of(array)}
-        for name, array in arrays.items()
-    }
-    packed: bytes = msgpack.packb({"outputs": documents})
-    return packed
+def _msgpack_document(tensor: HostTensor) -> dict[str, Any]:
+    array, dtype = tensor
+    require_json_size(array.shape if dtypes.is_object(dtype) else ())
+    data = array.tolist() if dtypes.is_object(dtype) else bytes_of(array)
+    return {"shape": array.shape, "dtype": dtypes.name_of(dtype), "data": data}
+
+
+def msgpack_tensor(tensor: HostTensor) -> bytes:
+    return bytes(msgpack.packb(_msgpack_document(tensor), default=_as_text))
+
+
+def msgpack_outputs(tensors: Mapping[str, HostTensor]) -> bytes:
+    documents = {name: _msgpack_document(tensor) for name, tensor in tensors.items()}
+    return bytes(msgpack.packb({"outputs": documents}, default=_as_text))
 
 
 def msgpack_header(spec: Spec) -> bytes:

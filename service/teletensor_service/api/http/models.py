@@ -10,9 +10,10 @@ EXAMPLE_SESSION = "5f0c2a9e71b4-83d1c7a05b9e4f2261aa0c3d"
 EXAMPLE_TENSOR = "5f0c2a9e71b4-0-s1"
 
 _NUMBERS = 'NaN and the infinities are "NaN", "Infinity" and "-Infinity"; a complex number is {"real", "imag"}.'
+_VALUES = f'{_NUMBERS} In JSON, the dtype bytes is base64. A dim is an integer or a text such as "2*S + 1".'
 
-Data = Annotated[Any, Field(description=f"A number or nested lists of numbers; in msgpack also bytes. {_NUMBERS}")]
-DTypeName = Annotated[StrictStr, Field(description=f"One of {', '.join(dtypes.NAMES)}.")]
+Data = Annotated[Any, Field(description=f"A value or nested lists of values; in msgpack also raw bytes. {_VALUES}")]
+DTypeName = Annotated[StrictStr, Field(description=f"One of {', '.join((*dtypes.NAMES, *dtypes.OBJECT_DTYPES))}.")]
 Args = Annotated[
     list[Any], Field(default_factory=list, description=f'Each is {{"tensor": ID}} or a scalar. {_NUMBERS}')
 ]
@@ -45,6 +46,7 @@ class InlineTensor(Request):
 
 class CreateRequest(InlineTensor):
     model_config = _examples({"data": [[1, 2], [3, 4]], "dtype": "float32"})
+    device: StrictStr | None = Field(None, description="By default the server's first.")
     ttl_seconds: Ttl = None
 
 
@@ -145,7 +147,7 @@ class Session(BaseModel):
             "epoch": "5f0c2a9e71b4",
             "protocol_version": 1,
             "lease_seconds": 60,
-            "device": "cpu",
+            "devices": ["cpu"],
             "work_per_second": 2e9,
         }
     )
@@ -153,8 +155,8 @@ class Session(BaseModel):
     epoch: str = Field(description="Changes each time that the server starts.")
     protocol_version: int
     lease_seconds: float
-    device: str
-    work_per_second: float = Field(description="Roughly the device's elementwise steps a second.")
+    devices: list[str] = Field(description="New tensors go to the first, unless another is named.")
+    work_per_second: float = Field(description="Roughly the slowest device's elementwise steps a second.")
 
 
 class DeviceStats(BaseModel):

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from teletensor_proto.dtypes import Scalar
 from teletensor_proto.errors import ArgumentError, TeletensorError, shown
-from teletensor_proto.hostdata import HostArray
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops import OPS, Op
 from teletensor_proto.ops.params import REQUIRED
 
@@ -57,10 +57,10 @@ async def run_op(request: Request, session_id: SessionId = None) -> dict[str, An
     return {"outputs": [descriptor._asdict() for descriptor in outputs]}
 
 
-def _input_from(name: str, value: models.RunInput) -> HostArray | TensorRef:
+def _input_from(name: str, value: models.RunInput) -> HostTensor | TensorRef:
     try:
         if value.tensor is None:
-            return decoding.array_from(value)
+            return decoding.values_from(value)
         if value.model_fields_set != {"tensor"}:
             raise ArgumentError("an input that names a stored tensor takes no other field")
         return TensorRef(value.tensor)
@@ -79,7 +79,7 @@ def _step_from(number: int, step: models.RunStep) -> Step:
 
 def _program_from(
     document: models.RunRequest,
-) -> tuple[dict[str, HostArray | TensorRef], list[Step], list[str]]:
+) -> tuple[dict[str, HostTensor | TensorRef], list[Step], list[str]]:
     inputs = {name: _input_from(name, value) for name, value in document.inputs.items()}
     steps = [_step_from(number, step) for number, step in enumerate(document.ops)]
     return inputs, steps, document.outputs

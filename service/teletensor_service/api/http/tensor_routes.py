@@ -13,11 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from teletensor_proto import dtypes, wire
 from teletensor_proto.errors import ArgumentError, MediaTypeError, TeletensorError, shown
-from teletensor_proto.hostdata import HostArray, require_byte_count
+from teletensor_proto.hostdata import require_byte_count
 from teletensor_proto.layout import Shape, dense
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops.params import integers
 
-from ..calls import download, gather, pieces_of
+from ...sessions.bulk import download
 from . import decoding, encoding, models, npy, openapi
 from .decoding import JSON, MSGPACK, NPY, RAW
 from .dependencies import SessionId, calls_of
@@ -48,12 +49,13 @@ async def create_tensor(
     session_id: SessionId = None,
     shape: Annotated[str | None, Query(description="For raw bytes, such as `2,3`.")] = None,
     dtype: Annotated[str | None, Query(description="For raw bytes.")] = None,
+    device: Annotated[str | None, Query(description="By default the server's first.")] = None,
     ttl_seconds: Annotated[float | None, Query(description="Free the tensor after this many seconds.")] = None,
 ) -> dict[str, Any]:
     """Store a tensor from JSON, msgpack, a `.npy` file, or little-endian bytes in C order."""
     calls = calls_of(request)
     session = calls.session(session_id)
-    device = session.engine.device
+    device = session.device(device)
     media_type = decoding.media_type_of(request)
     if media_type not in (JSON, MSGPACK, NPY, RAW):
         raise MediaTypeError(f"cannot read {shown(media_type)}; send {JSON}, {MSGPACK}, {NPY} or {RAW}")
@@ -67,14 +69,16 @@ async def create_tensor(
         if shape is None or dtype is None:
             raise ArgumentError(f"raw bytes need ?shape=2,3&dtype=float32 in the URL; a .npy file is sent as {NPY}")
         spec = dense(_shape_from(shape), dtypes.as_dtype(dtype), device)
+        dtypes.ANY.require(spec.dtype)
         require_byte_count(int(request.headers.get("content-length", spec.nbytes)), spec)
         return (await calls.create(session, spec, request.stream(), ttl_seconds))._asdict()
 
-    def convert(document: models.CreateRequest) -> tuple[HostArray, float | None]:
-        return decoding.array_from(document), ttl_seconds if document.ttl_seconds is None else document.ttl_seconds
+    def convert(document: models.CreateRequest) -> tuple[HostTensor, str, float | None]:
+        ttl = ttl_seconds if document.ttl_seconds is None else document.ttl_seconds
+        return decoding.values_from(document), document.device or device, ttl
 
-    array, ttl = await decoding.read_document(request, models.CreateRequest, convert)
-    return (await calls.create(session, dense(array.shape, array.dtype, device), pieces_of(array), ttl))._asdict()
+    created = await calls.create_from(session, *await decoding.read_document(request, models.CreateRequest, convert))
+    return created._asdict()
 
 
 @router.get("", response_model=models.TensorList)
@@ -114,14 +118,17 @@ async def read_tensor(request: Request, tensor_id: str) -> Response:
     media_type = encoding.accepted(request, JSON, MSGPACK, NPY, RAW)
     async with contextlib.AsyncExitStack() as stack:
         session, snapshot, spec = await stack.enter_async_context(calls_of(request).snapshot(tensor_id))
+        if dtypes.is_object(spec.dtype):
+            media_type = encoding.accepted(request, JSON, MSGPACK)
+        if media_type == JSON or dtypes.is_object(spec.dtype):
+            encoding.require_json_size(spec.shape)
+            encode = encoding.json_tensor if media_type == JSON else encoding.msgpack_tensor
+            values = await calls_of(request).fetch(session, snapshot, spec)
+            return Response(await asyncio.to_thread(encode, values), media_type=media_type)
+
         chunks = await stack.enter_async_context(
             contextlib.aclosing(download(session, snapshot, spec, range(spec.size)))
         )
-        if media_type == JSON:
-            encoding.require_json_size(spec.shape)
-            array = (await gather(chunks, spec, spec.size)).reshape(spec.shape)
-            return Response(await asyncio.to_thread(encoding.json_tensor, array), media_type=JSON)
-
         header = b"" if media_type == RAW else (npy.npy_header if media_type == NPY else encoding.msgpack_header)(spec)
 
         async def content() -> AsyncIterator[wire.Bytes]:

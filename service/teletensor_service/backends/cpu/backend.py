@@ -70,13 +70,13 @@ KERNELS: dict[str, Kernel] = {
 
 
 class CpuBackend:
-    device = "cpu"
     # Below this, planning costs more than the passes over memory that it saves.
     fuse_from = 1 << 16
     asynchronous = False
     kernels: Mapping[str, Kernel] = KERNELS
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, device: str = "cpu") -> None:
+        self.device = device
         self.workers = Workers(threads or machine.usable_cores())
         self.description = f"{self.workers.count} threads"
         self.work_per_second = 1e9 * self.workers.count

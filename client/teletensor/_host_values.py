@@ -1,0 +1,87 @@
+"""Turns what a program gives as data into an array and a dtype."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from teletensor_proto import dtypes, hostdata, objects
+from teletensor_proto.dtypes import DType, Scalar
+from teletensor_proto.errors import ArgumentError, DTypeError, shown
+from teletensor_proto.layout import Shape
+from teletensor_proto.objects import HostTensor
+
+from . import _tensor
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+_OF_TEXT_KINDS = {"U": dtypes.STRING, "T": dtypes.STRING, "S": dtypes.BYTES}
+
+
+class HoldsTensorError(Exception):
+    """Nested lists hold a tensor, so they are stacked on the server."""
+
+    def __init__(self, tensor: "Tensor") -> None:
+        self.tensor = tensor
+
+
+class _NotPlainError(Exception):
+    """Nested lists hold something other than Python numbers."""
+
+
+def _refusal(value: object) -> DTypeError:
+    return DTypeError(f"expected a number, a string, an array or lists of them, but got {shown(value)}")
+
+
+def _python_number(leaf: Any) -> Scalar:
+    if isinstance(leaf, np.generic) or hasattr(leaf, "__array__") or objects.dtype_of(leaf):
+        raise _NotPlainError
+    if isinstance(leaf, int | float | complex):  # a subclass, such as an IntEnum
+        return int(leaf) if isinstance(leaf, int) else float(leaf) if isinstance(leaf, float) else complex(leaf)
+    raise _refusal(leaf)
+
+
+def _holds_arrays(data: Any) -> bool:
+    if isinstance(data, _tensor.Tensor):
+        raise HoldsTensorError(data)
+    if isinstance(data, list | tuple):
+        # All are looked at, since a tensor may come after an array.
+        return bool(sum(_holds_arrays(item) for item in data if type(item) not in (str, int, float)))
+    return hasattr(data, "__array__") and not isinstance(data, str | bytes)
+
+
+def _objects(leaves: list[Any], shape: Shape, wanted: DType | None, found: DType | None) -> HostTensor:
+    if wanted is not None and dtypes.is_object(wanted):
+        return HostTensor(objects.from_values(leaves, shape, wanted), wanted)
+    samples = list({type(leaf): leaf for leaf in leaves}.values())
+    found = found or next(filter(None, map(objects.dtype_of, samples)), None)
+    if found is None:
+        raise _refusal(samples[0] if samples else leaves)
+    for sample in samples:
+        if objects.dtype_of(sample) is not found and not (found is dtypes.DIM and type(sample) is int):
+            raise DTypeError(f"the data mixes {found} elements with {shown(sample)}; give a dtype to convert to")
+    return HostTensor(objects.from_values(leaves, shape, found), found)
+
+
+def convert(data: Any, wanted: DType | None, default_float: DType) -> HostTensor:
+    """The values, which the caller still casts if their dtype is not the one that is wanted."""
+    if isinstance(data, list | tuple | range | int | float | complex) and not isinstance(data, np.generic):
+        try:
+            if not dtypes.is_object(wanted):
+                array = hostdata.from_nested(data, wanted, default_float, _python_number)
+                return HostTensor(array, array.dtype)
+        except _NotPlainError:
+            pass
+        is_plain = not _holds_arrays(data)
+    else:
+        is_plain = objects.dtype_of(data) is not None
+    if is_plain:  # NumPy would drop the zeros at the end of a string
+        shape, leaves = hostdata.flatten(data, lambda leaf: leaf)
+        return _objects(leaves, shape, wanted, None)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ArgumentError(f"the data is ragged: {error}") from None
+    if array.dtype.kind in "OUST":
+        return _objects(array.ravel().tolist(), array.shape, wanted, _OF_TEXT_KINDS.get(array.dtype.kind))
+    return HostTensor(array, dtypes.as_dtype(array.dtype))

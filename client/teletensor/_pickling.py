@@ -1,0 +1,30 @@
+"""A pickled tensor carries its values. Pickles name `restore`, so its place and arguments never change."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from teletensor_proto import dtypes, objects
+from teletensor_proto.layout import Shape
+
+from . import _transfer
+from ._session import current_place
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+
+def reduced(x: "Tensor") -> tuple[Any, ...]:
+    array = x.into_data()
+    data = objects.pack(array, x.dtype) if dtypes.is_object(x.dtype) else array
+    return restore, (data.tobytes(), x.shape, dtypes.name_of(x.dtype), x.device)
+
+
+def restore(data: bytes, shape: Shape, dtype_name: str, device: str) -> "Tensor":
+    """In the current session, and on its first device if its server lacks the one that the tensor was on."""
+    dtype, place = dtypes.as_dtype(dtype_name), current_place()
+    if dtypes.is_object(dtype):
+        array = objects.array_of(objects.unpacked(data, shape, dtype), shape)
+    else:
+        array = np.ndarray(shape, dtype, data)
+    return _transfer.upload(place.on(device if device in place.queue.devices else None), array, dtype)

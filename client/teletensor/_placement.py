@@ -1,0 +1,41 @@
+"""Moving a tensor between devices and dtypes."""
+
+from typing import TYPE_CHECKING, Any
+
+from teletensor_proto import dtypes
+from teletensor_proto.errors import TeletensorError
+from teletensor_proto.ops import manipulation
+
+from . import _creation, _dispatch, _dtypes, _tensor
+
+if TYPE_CHECKING:
+    from ._dtypes import DTypeLike
+    from ._tensor import Operand, Tensor
+
+
+def _names_a_dtype(value: Any) -> bool:
+    return not isinstance(value, str) or value.lower() in (*dtypes.NAMES, *dtypes.OBJECT_DTYPES)
+
+
+def to(x: "Tensor", device: "str | DTypeLike | None", dtype: "DTypeLike | None") -> "Tensor":
+    x._queue.require_open()
+    where: Any = device
+    if dtype is None and _names_a_dtype(where):
+        where, dtype = None, where
+    try:
+        target = x.dtype if dtype is None else _dtypes.resolve(dtype)
+        place = x._place.on(where)
+    except TeletensorError as error:
+        error.op = "to"
+        raise
+    if place.device == x.device or dtypes.is_object(target) or dtypes.is_object(x.dtype):
+        x = _creation.tensor_from(x, target, None)
+    return (
+        x if place.device == x.device else _dispatch.apply(manipulation.TO_DEVICE, x, device=place.device, dtype=target)
+    )
+
+
+def copy(target: "Tensor", source: "Operand") -> None:
+    if isinstance(source, _tensor.Tensor) and source._queue is target._queue and source.device != target.device:
+        source = to(source, target.device, target.dtype)
+    target[...] = source

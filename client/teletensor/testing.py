@@ -1,0 +1,71 @@
+"""Assertions on tensors."""
+
+from typing import Any
+
+from teletensor_proto import dtypes
+from teletensor_proto.errors import ArgumentError
+from teletensor_proto.objects import index_at
+from teletensor_proto.ops import params
+
+from ._comparison import distance, same
+from ._composite import composite
+from ._creation import asarray
+from ._elementwise import abs, isfinite
+from ._indexing import unravel
+from ._tensor import Operand, Tensor
+from ._transfer import read
+
+__all__ = ["assert_close"]
+
+
+def _beside(other: Any, value: Any) -> Tensor:
+    """Python floats are read in the other's precision, as they would be in an op."""
+    tensor = asarray(value, device=other.device if isinstance(other, Tensor) else None)
+    if isinstance(value, list | tuple | float | complex) and tensor.dtype.kind in "fc" and isinstance(other, Tensor):
+        return asarray(value, dtype=dtypes.promote(tensor.dtype, other.dtype), device=other.device)
+    return tensor
+
+
+def _too_far(actual: Tensor, expected: Tensor, atol: float, rtol: float) -> Tensor:
+    """No value on the way keeps a name, so the server fuses all of it and stores only the result."""
+    wide = dtypes.promote(expected.dtype, dtypes.FLOAT64)
+    return ~(
+        (
+            isfinite(actual)
+            & isfinite(expected)
+            & (distance(actual, expected) <= abs(expected.astype(wide)) * rtol + atol)
+        )
+        | (~isfinite(expected) & same(actual, expected))
+    )
+
+
+@composite
+def assert_close(a: Operand, b: Operand, atol: float = 5e-4, rtol: float = 1e-4) -> None:
+    """Raise AssertionError unless the shapes are equal and `abs(a - b) <= atol + rtol * abs(b)` everywhere.
+
+    NaN equals NaN, an infinity equals only itself, and strings, bytes and dims must be equal. It compares on the
+    server and waits once; neither tensor is downloaded.
+    """
+    __tracebackhide__ = True
+    if min(params.NUMBER.parse(atol), params.NUMBER.parse(rtol)) < 0:
+        raise ArgumentError(f"the tolerances cannot be negative, but are atol={atol} and rtol={rtol}")
+    actual = a if isinstance(a, Tensor) else _beside(b, a)
+    expected = _beside(actual, b)
+    if actual.shape != expected.shape:
+        raise AssertionError(f"the shapes differ: {actual.shape} and {expected.shape}")
+    if dtypes.is_object(actual.dtype) or dtypes.is_object(expected.dtype):
+        differs = actual != expected
+    else:
+        differs = _too_far(actual, expected, atol, rtol)
+    if not differs.size:
+        differs.into_data()  # it may still carry an error
+        return
+    position = differs.argmax()
+    index = tuple(unravel(position, differs.shape)) if differs.ndim else ...
+    count, first, *values = read([differs.sum(), position, actual[index], expected[index]])
+    if count:
+        shown = " and ".join(repr(value[()]) if value.dtype == object else str(value[()]) for value in values)
+        raise AssertionError(
+            f"{count} of {differs.size} elements differ; the first is at {index_at(int(first), differs.shape)}: "
+            f"{shown} (atol={atol}, rtol={rtol})"
+        )
