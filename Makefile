@@ -28,7 +28,7 @@ PACKAGES_protoc = grpcio-tools==1.62.3 setuptools
 
 CUDA_EXTRA := $(shell sh scripts/cuda-extra.sh)
 
-.PHONY: help demo lint test test-full test-gpu bench format proto
+.PHONY: help demo lint test test-full test-gpu bench format docs proto
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -40,6 +40,7 @@ help:
 	@echo "make test-gpu   the tests and the benchmark on a real GPU"
 	@echo "make bench      the benchmark, each figure beside its baseline"
 	@echo "make format     format the code and sort its imports"
+	@echo "make docs       regenerate docs/reference.md"
 	@echo "make proto      regenerate the gRPC stubs"
 
 demo: $(call needs,demo)
@@ -49,7 +50,7 @@ lint: $(call needs,dev)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
-	$(RUN) -m mypy examples docker
+	$(RUN) -m mypy examples docker scripts
 	$(RUN) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 test: lint
@@ -75,6 +76,9 @@ bench: $(call needs,dev torch)
 format: $(call needs,dev)
 	$(RUN) -m ruff check --select I --fix .
 	$(RUN) -m ruff format .
+
+docs: $(call needs,dev)
+	$(RUN) -X utf8 scripts/reference.py > docs/reference.md
 
 proto: $(TOOLS)/protoc/.has-protoc
 	$(TOOLS)/protoc/bin/python -m grpc_tools.protoc -Iproto \

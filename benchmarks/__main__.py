@@ -10,13 +10,15 @@ import numpy as np
 
 from tests.support.server import Server
 
-from . import compute, footprint, protocol
+from . import array_api, compute, footprint, protocol
 from .measure import Bench, Benchmark, print_row
 
 BENCHMARKS: dict[str, Benchmark] = {
     "rpc": protocol.against_rpc,
     "fused": compute.fused_expression,
     "matmul": compute.matmul,
+    "array-api": array_api.against_numpy,
+    "top-k": array_api.top_k_of_a_huge_table,
     "loop": footprint.update_loop,
     "million": footprint.million_ops,
     "import": footprint.import_time,

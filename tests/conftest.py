@@ -73,3 +73,16 @@ def any_engine(request):
     """A session on each way that the engine can run an op."""
     with tt.connect(request.getfixturevalue(request.param).grpc_url, new=True) as session:
         yield session
+
+
+@pytest.fixture(scope="session")
+def two_cpus_server():
+    with Server("--memory-limit", "256MiB", device="cpu:0,cpu:1") as running:
+        yield running
+        assert "Traceback" not in running.log, running.log
+
+
+@pytest.fixture(params=["server", "host_cuda_server", pytest.param("gpu_server", marks=pytest.mark.gpu)])
+def any_backend(request):
+    with tt.connect(request.getfixturevalue(request.param).grpc_url, new=True) as session:
+        yield session

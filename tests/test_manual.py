@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import teletensor as tt
+from scripts import reference
 from tests.support.server import clean_environment
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,11 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
 
 
+def test_the_reference_is_current_and_says_what_each_thing_does():
+    assert (ROOT / "docs/reference.md").read_text() == reference.page(), "run `make docs`"
+    assert re.findall(r"(?m)^.*\|  \|$", reference.page()) == []
+
+
 def test_every_public_name_is_documented():
-    documented = set(re.findall(r"`(?:tt\.)?(\w+)", (ROOT / "docs/client.md").read_text()))
+    documented = set(re.findall(r"`(?:tt\.)?(\w+)", "".join(page.read_text() for page in PAGES)))
     assert set(tt.__all__) <= documented

@@ -104,14 +104,17 @@ class Tensor(Methods):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self._spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._spec.shape)
 
     @property

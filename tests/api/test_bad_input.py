@@ -208,3 +208,8 @@ def test_deeply_nested_grpc_kwargs_are_refused(rpc, untouched):
         value = value.list_value.values.add()
     with untouched(rpc):
         assert_kind(refusal(rpc.invoke, rpc.stub.Op, request), "malformed", "OpRequest")
+
+
+def test_an_unknown_query_parameter_is_refused_and_not_ignored(http):
+    assert "ttl" in refusal(http.post, "/v1/tensors?ttl=5", {"data": 1}).detail
+    assert http.held() == (0, 0)

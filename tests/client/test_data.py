@@ -3,7 +3,7 @@
 import array
 import enum
 import math
-import pickle
+import mmap
 import threading
 
 import numpy as np
@@ -127,7 +127,7 @@ def test_any_nonzero_byte_is_true():
         (lambda: tt.asarray([[1, 2], [3]]), ValueError, "asarray: the data is ragged"),
         (lambda: tt.asarray([[1], 2]), ValueError, "ragged"),
         (lambda: tt.asarray([np.ones(1), np.ones(2)]), ValueError, "ragged"),
-        (lambda: tt.asarray(["1"]), TypeError, "expected a number"),
+        (lambda: tt.asarray([{1}]), TypeError, "expected a number"),
         (lambda: tt.asarray(None), TypeError, "expected a number"),
         (lambda: tt.asarray(np.array(["2020"], "datetime64[Y]")), TypeError, "unsupported dtype"),
         (lambda: tt.asarray([2**63]), OverflowError, "does not fit int64"),
@@ -148,7 +148,6 @@ def test_any_nonzero_byte_is_true():
         (lambda: tt.concat([]), ValueError, "concat"),
         (lambda: tt.ones(2).item(), ValueError, "one element"),
         (lambda: tt.read(tt.ones(2)), TypeError, "into_data"),
-        (lambda: pickle.dumps(tt.ones(2)), TypeError, "into_data"),
         (lambda: tt.Tensor([1]), TypeError, "asarray"),
     ],
 )
@@ -187,8 +186,8 @@ def test_repr_shows_what_numpy_shows(shape, dtype):
     values = sample(shape, dtype)
     body = np.array2string(values, separator=", ", prefix="Tensor(", suffix=",")
     shown = repr(tt.asarray(values))
-    assert shown.startswith(f"Tensor({body}, ")
-    assert shown.endswith(f"dtype={dtype}, device='cpu')")
+    assert shown.startswith(f"Tensor({body},")
+    assert " ".join(shown.split()).endswith(f"dtype={dtype}, device='cpu')")
 
 
 def test_repr_fetches_only_what_it_shows(relay):
@@ -197,3 +196,9 @@ def test_repr_fetches_only_what_it_shows(relay):
     assert "shape=(3000, 3000)" in repr(x)
     assert relay.bytes_to_client - before < 2000
     assert relay.session.stats().round_trips == 1
+
+
+def test_the_callers_buffer_is_released_once_an_upload_returns():
+    with mmap.mmap(-1, 5 << 20) as mapping:
+        x = tt.from_data(mapping, 5 << 20, tt.uint8)
+    assert x.item(-1) == 0

@@ -150,7 +150,7 @@ LEFT_TO_NUMPY = cases("""
     np.pad(x, 1, constant_values=(1, 2)); np.concatenate([x, y], dtype='f4'); np.linalg.qr(x, 'r')
     np.linalg.norm(cube, 1, (2, 0)); np.linalg.eigh(x[:, :3], 'U'); np.linalg.matrix_rank(square, 3.0)
     np.linalg.matrix_rank(v); np.mean(i, dtype=int); np.meshgrid(v, k, sparse=True); np.astype(k, str)
-    np.where(mask, np.array('a'), np.array('b')); np.where(mask, 'a', 'b')
+    np.where(mask, np.array('a'), np.array('b')); np.where(mask, np.array('a'), 'b')
     np.einsum(x, [0, 1], [1]); np.reciprocal(k + 1); np.sort(z); np.max(z)
     np.add(np.ma.masked_less([1.0, 2, 3, 4], 2), v).filled(0)
 """)

@@ -153,3 +153,12 @@ def test_cut_connections_lose_nothing_and_repeat_nothing(relay):
             counter += 1
         np.testing.assert_array_equal((tt.asarray(values) + counter).into_data(), values + 300 * round_number)
     assert relay.cuts == 8
+
+
+def test_a_cut_during_an_op_that_outlasts_the_clients_patience_is_no_error(relay, monkeypatch):
+    monkeypatch.setattr("teletensor._queue.PATIENCE_SECONDS", 0.5)
+    total = tt.sum(tt.sin(tt.broadcast_to(tt.zeros(1, dtype=tt.float64), 400_000_000) + 1) > 0)
+    cutter = threading.Timer(0.2, relay.cut)
+    cutter.start()
+    assert total.item() == 400_000_000
+    cutter.join()

@@ -121,6 +121,10 @@ class Program:
         x, a = self.pick()
         self.computed(x.clone(), a)
 
+    def travel(self):
+        x, a = self.pick()
+        self.computed(x.to(tt.devices()[-1]).clone().to(x.device), a)
+
     def reduce(self):
         x, a = self.pick(lambda a: a.ndim and a.size and a.dtype.kind == "i")
         name, axis = self.random.choice(["sum", "max"]), self.random.choice([None, 0, -1])
@@ -140,7 +144,7 @@ class Program:
     def run(self, steps):
         weights = {self.binary: 10, self.in_place: 4, self.create: 2, self.assign: 3, self.view: 3, self.flush: 2}
         rare = (self.select, self.scatter, self.gather, self.transpose, self.broadcast, self.reshape, self.clone)
-        weights |= dict.fromkeys((*rare, self.reduce, self.free, self.read), 1)
+        weights |= dict.fromkeys((*rare, self.travel, self.reduce, self.free, self.read), 1)
         for step in self.random.choices(list(weights), list(weights.values()), k=steps):
             note(step.__name__)
             try:
@@ -161,6 +165,7 @@ class Program:
         ("server", "http", 4, 50),
         ("server", "grpc", 530, 25),
         ("tiny_blocks_server", "grpc", 5, 300),
+        ("two_cpus_server", "grpc", 4, 50),
         ("host_cuda_server", "grpc", 5, 6),
         pytest.param("gpu_server", "grpc", 5, 50, marks=pytest.mark.gpu),
         pytest.param("gpu_server", "grpc", 530, 20, marks=pytest.mark.gpu),

@@ -127,3 +127,14 @@ def test_an_op_on_an_enormous_view_is_refused_at_once():
         (everywhere + 1)[0, 0, 0].item()
     with pytest.raises(MemoryError, match="no room"):
         everywhere.into_data()
+
+
+def test_sync_raises_once_for_each_target_of_a_line_that_fails_in_a_loop(any_engine):
+    targets = [tt.zeros(2), tt.zeros(2)]
+    for index, target in enumerate(targets, 5):
+        target[[index]] = 1
+    with pytest.raises(IndexError, match="index 6"):
+        targets[1].into_data()
+    with pytest.raises(IndexError, match="index 5"):
+        any_engine.sync()
+    any_engine.sync()

@@ -6,8 +6,10 @@ import numpy as np
 import scipy.special
 
 import teletensor as tt
+from teletensor._dispatch import apply
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import ANY, BITS, FLOATING, INTEGRAL, NUMERIC, ORDERED, REAL, REAL_FLOATING
+from teletensor_proto.ops import manipulation
 from tests.ops.record import Record, case, in_float64
 from tests.ops.records_of_libraries import RECORDS_OF_LIBRARIES
 
@@ -139,6 +141,11 @@ def running(name):
     return Record(getattr(tt, name), oracle, ANY, [*lines, case((3, 260), axis=0)], exact=False, special=False)
 
 
+def strided(x, shape, strides, storage_offset):
+    return np.ndarray(shape, x.dtype, x.tobytes(), storage_offset * x.itemsize, [x.itemsize * step for step in strides])
+
+
+SAME_SIZE = {"bool": "bool", "complex128": "complex128"}
 ROWS = np.array([[3, 0], [-1, 3]])
 EVERYTHING = slice(None)
 SORTS = [
@@ -201,6 +208,35 @@ RECORDS = {
     ),
     "broadcast_to": Record(
         tt.broadcast_to, np.broadcast_to, ANY, [case((3, 1), shape=(2, 3, 4)), case((), shape=(0,))]
+    ),
+    "as_strided": Record(
+        lambda x, **layout: tt.as_strided(x.clone(), **layout),
+        strided,
+        ANY,
+        [
+            case((3, 4), shape=(5, 3), strides=(2, 1), storage_offset=1),
+            case((3, 4), shape=(2, 3), strides=(0, -4), storage_offset=11),
+            case((), shape=(0, 2), strides=(9, 9), storage_offset=0),
+        ],
+    ),
+    "view": both(lambda x: x.view(SAME_SIZE.get(x.dtype.name, f"uint{8 * x.dtype.itemsize}")), ANY, UNARY),
+    "to_device": Record(
+        lambda x: apply(manipulation.TO_DEVICE, x, device=x.device, dtype="complex128"),
+        lambda x: x.astype(np.complex128),
+        ANY,
+        UNARY,
+    ),
+    "eval": Record(
+        lambda x: ((x.astype(tt.int8) + tt.symbol("S")) // 2).eval(S=3).astype(tt.int64),
+        lambda x: (x.astype(np.int8).astype(np.int64) + 3) // 2,
+        ANY,
+        [case(np.arange(-3, 9).reshape(3, 4)), case(np.array(5)), case(np.zeros((0, 2), int))],
+    ),
+    "unpack": Record(
+        lambda x: tt.asarray(x.into_data().astype(str)).astype(tt.int64),
+        np.copy,
+        ANY,
+        [case(np.arange(-3, 9).reshape(3, 4)), case(np.array(5)), case(np.zeros((0, 2), int))],
     ),
     "clone": Record(lambda x: x.clone(), np.copy, ANY, UNARY),
     "concat": Record(

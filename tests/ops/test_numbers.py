@@ -182,3 +182,47 @@ def test_arange_is_exact_for_large_integers_and_numpys_for_floats():
     assert_identical(tt.arange(1, 2, 0.01, dtype=tt.float64), np.arange(1, 2, 0.01))
     with pytest.raises(OverflowError, match="arange: 299 does not fit uint8"):
         tt.arange(300, dtype=tt.uint8)
+
+
+@pytest.mark.parametrize("dtype", [tt.int8, tt.uint32, tt.int64])
+def test_a_shift_by_the_width_or_more_leaves_zero_or_the_sign(dtype, any_engine):
+    x, width = tt.asarray([1, 100], dtype=dtype), 8 * dtype.itemsize
+    assert (x << width).tolist() == (x >> width + 9).tolist() == [0, 0]
+    if dtype.kind == "i":
+        assert ((-x >> width).tolist(), (x << -1).tolist()) == ([-1, -1], [0, 0])
+
+
+def test_floor_division_at_infinity_is_the_standards(any_engine):
+    assert_identical(tt.asarray([math.inf, -math.inf, 1]) // [2, 2, -math.inf], np.float32([math.inf, -math.inf, -0.0]))
+
+
+def test_a_list_of_floats_is_not_rounded_beside_a_float64_tensor():
+    x = tt.asarray(np.array([0.1]))
+    assert (x == [0.1]).item() and tt.isin(x, [0.1]).item() and tt.array_equal(x, [0.1])
+    assert tt.scatter_add(x, 0, [0], [0.1]).item() == 0.2
+
+
+def test_nan_and_ties_are_ordered_as_the_standard_says(any_engine):
+    x = tt.asarray([2, math.nan, 0.0, -0.0, 2, math.nan])
+    assert tt.argsort(x).tolist() == [2, 3, 0, 4, 1, 5]
+    assert tt.argsort(x, descending=True).tolist() == [1, 5, 0, 4, 2, 3]
+    assert (x.argmax().item(), x[2:5].argmin().item()) == (1, 0)
+    assert_identical(tt.unique_values(x), np.float32([0, 2, math.nan, math.nan]))
+    assert tt.isnan(tt.maximum(x, 9)).tolist() == [False, True, False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        ("tt.linalg.inv(x)", np.linalg.LinAlgError, "inv: the matrix is singular"),
+        ("tt.linalg.solve(x, x)", np.linalg.LinAlgError, "solve: the matrix is singular"),
+        ("tt.linalg.cholesky(-x)", np.linalg.LinAlgError, "cholesky: the matrix is not positive definite"),
+        ("tt.linalg.svdvals(x / 0)", np.linalg.LinAlgError, "svdvals: the matrix holds NaN or infinity"),
+        ("x[tt.asarray([1]) * 2]", IndexError, "index: index 2 is out of range for an axis of length 2"),
+    ],
+)
+def test_an_error_in_the_data_names_the_op_and_the_line_and_the_session_goes_on(call, error, message, any_backend):
+    x = tt.ones((2, 2))
+    with pytest.raises(error, match=rf"^{message} \(<string>:1\)$"):
+        (eval(call) + 1).into_data()
+    assert x.sum().item() == 4

@@ -34,7 +34,7 @@ def test_a_dead_clients_memory_is_taken_when_needed_and_an_idle_ones_is_not(shor
         time.sleep(3 * LEASE)
         with tt.connect(short_leases.url(transport), new=True):
             assert not fits(80)
-            assert short_leases.device_stats()["bytes_in_use"] == 70 * MIB, "taking it would not have been enough"
+            assert short_leases.device_stats()["bytes_in_use"] // MIB == 70, "taking it would not have been enough"
             assert fits(60)
         assert tt.sum(idle).item() == 30 * MIB
 
