@@ -5,6 +5,8 @@ FROM python:3.13-slim AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore TELETENSOR_HOST=0.0.0.0
 WORKDIR /app
 COPY docker/healthcheck.py ./
+# A volume that is mounted here for --data-dir takes this mode, and so the server's user can write to it.
+RUN mkdir -m 1777 data
 EXPOSE 8000 50051
 HEALTHCHECK --interval=15s --timeout=10s --start-period=60s CMD ["python", "/app/healthcheck.py"]
 # No shell in between, so the server is PID 1 and gets SIGTERM.

@@ -10,12 +10,18 @@ x-server: &server
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
+  # For server: paths. Both servers share it.
+  command: ["--data-dir", "/app/data"]
+  volumes: ["data:/app/data"]
   # Passed on from the shell or from .env, where they are set.
   environment:
     - TELETENSOR_MEMORY_LIMIT
     - TELETENSOR_THREADS
     - TELETENSOR_LEASE_SECONDS
     - TELETENSOR_KEEP_SECONDS
+
+volumes:
+  data:
 
 services:
   cpu:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.support.server import Server
 
-from . import array_api, compute, footprint, protocol
+from . import array_api, compute, files, footprint, protocol
 from .measure import Bench, Benchmark, print_row
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -23,6 +23,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "million": footprint.million_ops,
     "import": footprint.import_time,
     "huge": protocol.huge_transfer,
+    "load": files.large_file,
 }
 _ISOLATED = "BENCHMARK_IS_ISOLATED"
 

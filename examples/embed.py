@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import teletensor as tt
@@ -41,7 +40,7 @@ class Encoder:
         self.tokenizer.enable_truncation(
             json.loads((folder / "sentence_bert_config.json").read_text())["max_seq_length"]
         )
-        self.weights = {name: tt.asarray(array) for name, array in load_file(folder / "model.safetensors").items()}
+        self.weights: dict[str, tt.Tensor] = tt.load(folder / "model.safetensors")
 
     def __call__(self, sentences: Sequence[str]) -> tt.Tensor:
         """A unit vector for each sentence. The work is only queued: reading the result is the one round trip."""

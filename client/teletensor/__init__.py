@@ -92,6 +92,7 @@ from ._elementwise import (
     trunc,
     where,
 )
+from ._files import load, save
 from ._gathering import gather, nonzero, repeat, scatter_add, take, take_along_axis
 from ._inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
 from ._linalg import matmul, matrix_transpose, tensordot, vecdot
@@ -270,6 +271,7 @@ __all__ = [
     "less_equal",
     "linalg",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -317,6 +319,7 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "save",
     "scatter_add",
     "searchsorted",
     "set_default_dtype",

@@ -1,5 +1,6 @@
 """Every error that can cross the wire. Each is also the builtin that a NumPy user would catch."""
 
+import errno
 import reprlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -91,6 +92,31 @@ class MediaTypeError(TeletensorError, ValueError):
 
 class OutOfMemoryError(TeletensorError, MemoryError):
     code = "out_of_memory"
+
+
+class FileFormatError(TeletensorError, ValueError):
+    """A file is truncated, damaged or foreign; or its format cannot hold what is to be saved."""
+
+    code = "invalid_file"
+
+
+class FileError(TeletensorError, OSError):
+    code = "file_error"
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    code = "file_not_found"
+    errno = errno.ENOENT
+
+
+class ForbiddenPathError(FileError, PermissionError):
+    code = "file_forbidden"
+    errno = errno.EACCES
+
+
+class DiskFullError(FileError):
+    code = "disk_full"
+    errno = errno.ENOSPC
 
 
 class UnavailableError(TeletensorError, ConnectionError):

@@ -36,6 +36,14 @@ FILL = "fill"
 STATS = "stats"
 DESCRIBE = "describe"
 BUFFERS = "buffers"
+LIST_FILE = "list_file"
+LOAD_FILE = "load_file"
+SAVE_FILE = "save_file"
+
+# The descriptors of this many tensors always fit a frame.
+MOST_DESCRIBED = 4096
+# What a path in the server's data folder starts with, for a user. Queries leave it out.
+SERVER_PATH = "server:"
 
 Bytes: TypeAlias = bytes | memoryview
 Frame: TypeAlias = tuple[bytes, Bytes]

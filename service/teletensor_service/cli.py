@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -42,6 +43,15 @@ def _finite(seconds: float) -> float:
     if not math.isfinite(seconds):
         raise typer.BadParameter(f"{seconds} is not a number of seconds")
     return seconds
+
+
+def _folder(text: str) -> Path:
+    if os.open not in os.supports_dir_fd:
+        raise typer.BadParameter("this system cannot keep paths inside a folder")
+    # An empty one, as from a variable that is not set, would be the working directory.
+    if not text or not Path(text).is_dir():
+        raise typer.BadParameter(f"{text!r} is not a folder")
+    return Path(text)
 
 
 def _share_of_memory(backend: Backend, backends: list[Backend]) -> int:
@@ -109,6 +119,15 @@ def serve_command(
             help="After this much silence a session is ended.",
         ),
     ] = 4 * 3600,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="TELETENSOR_DATA_DIR",
+            parser=_folder,
+            metavar="FOLDER",
+            help="Where clients may load and save files, by server: paths. By default nowhere.",
+        ),
+    ] = None,
     embedded: Annotated[bool, typer.Option("--embedded", hidden=True)] = False,
 ) -> None:
     """Serve tensors over HTTP and gRPC."""
@@ -146,7 +165,8 @@ def serve_command(
         new_loop = uvloop.new_event_loop
     with asyncio.Runner(loop_factory=new_loop) as runner:
         try:
-            runner.run(serve(engines, Settings(host, http_port, grpc_port, lease_seconds, keep_seconds), announce))
+            settings = Settings(host, http_port, grpc_port, lease_seconds, keep_seconds, data_dir)
+            runner.run(serve(engines, settings, announce))
         except BindError as error:
             fail(error)
         if not all(engine.stop(GRACE_SECONDS) for engine in engines):

@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvicorn
 
@@ -37,6 +38,7 @@ class Settings:
     grpc_port: int
     lease_seconds: float
     keep_seconds: float
+    data_dir: Path | None
 
 
 class _HttpServer(uvicorn.Server):
@@ -77,7 +79,7 @@ async def serve(engines: Sequence[Engine], settings: Settings, announce: Callabl
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
 
-    registry = Registry(engines, settings.lease_seconds, settings.keep_seconds)
+    registry = Registry(engines, settings.lease_seconds, settings.keep_seconds, settings.data_dir)
     with _listen(settings.host, settings.http_port, "--http-port") as listener:
         # gRPC does not say why a bind failed, so the port is tried here first.
         _listen(settings.host, settings.grpc_port, "--grpc-port").close()

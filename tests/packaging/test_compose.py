@@ -44,6 +44,11 @@ def test_each_exposed_port_is_published_on_loopback_without_a_clash(services, ch
         assert [str(port["target"]) for port in service["ports"]] == exposed
 
 
+def test_the_data_folder_is_a_volume(services):
+    for service in services("--profile", "gpu").values():
+        assert service["command"] == ["--data-dir", service["volumes"][0]["target"]]
+
+
 def test_a_setting_reaches_the_container_only_where_it_is_set(services):
     environment = services(TELETENSOR_MEMORY_LIMIT="8GiB")["cpu"]["environment"]
 

@@ -7,12 +7,14 @@ import asyncio
 import re
 import secrets
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from teletensor_proto.errors import NotFoundError, ServerRestartedError, SessionEndedError, shown
 from teletensor_proto.wire import PROTOCOL_VERSION
 
 from ..engine import Engine, Outcome, Report
+from .data_dir import DataDir
 from .session import Session
 
 _SESSION_ID = re.compile(r"(?P<epoch>[0-9a-f]{12})-(?:0|[0-9a-f]{24})")
@@ -22,12 +24,15 @@ _TENSOR_ID = re.compile(rf"(?P<session>{_SESSION_ID.pattern})-(?P<picker>[sc])(?
 class Registry:
     """Made and used on the event loop."""
 
-    def __init__(self, engines: Sequence[Engine], lease_seconds: float, keep_seconds: float) -> None:
+    def __init__(
+        self, engines: Sequence[Engine], lease_seconds: float, keep_seconds: float, data_dir: Path | None = None
+    ) -> None:
         self.epoch = secrets.token_hex(6)
         self.engines = engines
         self.accepting = True
         self._lease_seconds = lease_seconds
         self._keep_seconds = max(keep_seconds, lease_seconds)
+        self._data_dir = None if data_dir is None else DataDir(data_dir)
         self._leased: dict[str, Session] = {}
         # Holds the tensors of callers that name no session. It has no lease.
         self.shared = Session(f"{self.epoch}-0", engines)
@@ -37,7 +42,7 @@ class Registry:
         return self.accepting and all(engine.alive for engine in self.engines)
 
     def open(self) -> Session:
-        session = Session(f"{self.epoch}-{secrets.token_hex(12)}", self.engines)
+        session = Session(f"{self.epoch}-{secrets.token_hex(12)}", self.engines, self._data_dir)
         self._leased[session.id] = session
         return session
 

@@ -11,6 +11,8 @@ from teletensor_proto.wire import Batch, Bytes, Instruction, Query, Reply
 
 from ..engine import Close, Engine, Job, Lapse, Open, Outcome
 from .bulk import settling
+from .data_dir import DataDir
+from .files import FileQueries, is_file_query
 from .router import Router
 from .sequencer import Deliver, Sequencer
 
@@ -18,7 +20,7 @@ from .sequencer import Deliver, Sequencer
 class Session:
     """Used on the event loop only."""
 
-    def __init__(self, session_id: str, engines: Sequence[Engine]) -> None:
+    def __init__(self, session_id: str, engines: Sequence[Engine], data_dir: DataDir | None = None) -> None:
         self.id = session_id
         # New tensors go to the first, unless another is named.
         self.devices = [engine.device for engine in engines]
@@ -33,11 +35,13 @@ class Session:
         # The stream's client counts up from 1, so the two never pick the same id.
         self._server_ids = itertools.count(-1, -1)
         self._expiries: dict[int, asyncio.TimerHandle] = {}
+        self._files = FileQueries(self, data_dir)
+        self._file_tasks: set[asyncio.Task[None]] = set()
         self._engine.send(Open(session_id))
 
     @property
     def busy(self) -> bool:
-        return self._jobs_running > 0
+        return self._jobs_running > 0 or bool(self._file_tasks)
 
     def device(self, name: str | None) -> str:
         return find_device(name or self.devices[0], self.devices)
@@ -73,6 +77,9 @@ class Session:
         """Take a batch from the stream. `deliver` gets its reply once it has run."""
         self.renew()
         for ready in self._sequencer.receive(batch, deliver):
+            if is_file_query(ready.query):
+                self._submit(Job(self.id, ready.instructions), functools.partial(self._begin_file_query, ready))
+                continue
             job = Job(self.id, ready.instructions, ready.query, ready.data)
             self._submit(job, functools.partial(self._complete, ready.seq))
 
@@ -103,6 +110,14 @@ class Session:
     def _finished(self, callback: Callable[[Outcome], None], outcome: Outcome) -> None:
         self._jobs_running -= 1
         callback(outcome)
+
+    def _begin_file_query(self, batch: Batch, ran: Outcome) -> None:
+        async def answer() -> None:
+            self._complete(batch.seq, ran if ran.error else await self._files.answer(batch.query or (), batch.data))
+
+        task = self._loop.create_task(answer())
+        self._file_tasks.add(task)
+        task.add_done_callback(self._file_tasks.discard)
 
     def _complete(self, seq: int, outcome: Outcome) -> None:
         self._sequencer.complete(Reply(seq, *outcome))

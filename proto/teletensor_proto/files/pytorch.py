@@ -1,0 +1,161 @@
+"""PyTorch's files, read without PyTorch: a pickle that describes views of storages, and those storages' bytes.
+
+They are a zip archive since PyTorch 1.6, as TorchScript's and tch-rs's are too. Before that they were end to end.
+"""
+
+import functools
+import math
+import struct
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import FileFormatError, shown
+from ..hostdata import bytes_of
+from ..layout import dense_strides
+from ..wire import CHUNK_BYTES, Bytes
+from . import pickles, zips
+from .entries import Contents, Stored, dense_entry
+from .problems import truncated
+from .streams import File, Opener, already_open, chunks_at, read_at, size_of, swapped
+from .torch_pickle import Storage, TorchVocabulary, View
+
+# The number that the older format starts with, as a pickle has it.
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+_PICKLE = "data.pkl"
+_COUNT = struct.Struct("<Q")
+
+
+class _Place(NamedTuple):
+    """Where a storage's bytes are."""
+
+    opener: Opener
+    start: int
+    big_endian: bool = False
+
+
+class _Axis(NamedTuple):
+    step: int
+    length: int
+    position: int
+
+
+def _reach(axes: Sequence[_Axis]) -> int:
+    """How many elements there are from the first of a layout to its last."""
+    return 1 + sum(axis.step * (axis.length - 1) for axis in axes)
+
+
+def _picked(file: File, start: int, axes: Sequence[_Axis], itemsize: int) -> Iterator[Bytes]:
+    """The elements of a layout whose axes nest, the outermost first. It only reads forwards."""
+    if _reach(axes) == math.prod(axis.length for axis in axes):
+        yield from chunks_at(file, start, _reach(axes) * itemsize)
+        return
+    outer, inner = axes[0], axes[1:]
+    if _reach(inner) * itemsize > CHUNK_BYTES:
+        for row in range(outer.length):
+            yield from _picked(file, start + row * outer.step * itemsize, inner, itemsize)
+        return
+    rows = max(1, CHUNK_BYTES // (outer.step * itemsize))
+    for row in range(0, outer.length, rows):
+        part = [outer._replace(length=min(rows, outer.length - row)), *inner]
+        window = read_at(file, start + row * outer.step * itemsize, _reach(part) * itemsize)
+        shape, strides = [axis.length for axis in part], [axis.step * itemsize for axis in part]
+        yield np.ndarray(shape, f"V{itemsize}", window, strides=strides).tobytes()
+
+
+def _resolved(chunk: Bytes, view: View, big_endian: bool) -> Bytes:
+    chunk = swapped(chunk, view.dtype) if big_endian else chunk
+    if not (view.conjugated or view.negated):
+        return chunk
+    values = np.frombuffer(chunk, np.uint8).view(view.dtype)
+    values = values.conj() if view.conjugated else values
+    return bytes_of(-values if view.negated and view.dtype.kind != "b" else values)
+
+
+def _stored(name: str, view: View, place: _Place) -> Stored:
+    """Its run has its elements in the order of the file, so that no layout needs the whole tensor in memory."""
+    entry, itemsize = dense_entry(name, view.dtype, view.shape), view.dtype.itemsize
+    if not entry.elements:
+        return Stored(entry, lambda: iter(()))
+    every_axis = map(_Axis, view.strides, view.shape, range(len(view.shape)))
+    axes = sorted((axis for axis in every_axis if axis.step and axis.length > 1), reverse=True)
+    if (view.offset + _reach(axes)) * itemsize > view.storage.nbytes:
+        raise FileFormatError(f"it is damaged: {shown(name)} reaches past the end of its storage")
+    if all(axis.step >= _reach(axes[at + 1 :]) for at, axis in enumerate(axes)):
+        steps = dense_strides(tuple(axis.length for axis in axes))
+        strides, read_axes = {axis.position: step for axis, step in zip(axes, steps, strict=True)}, axes
+    else:  # the axes overlap or interleave, as in sliding windows, so the run is all that they span
+        strides, read_axes = {axis.position: axis.step for axis in axes}, [_Axis(1, _reach(axes), 0)]
+    elements = math.prod(axis.length for axis in read_axes)
+
+    def chunks() -> Iterator[Bytes]:
+        with place.opener() as file:
+            for chunk in _picked(file, place.start + view.offset * itemsize, read_axes, itemsize):
+                yield _resolved(chunk, view, place.big_endian)
+
+    entry = entry._replace(elements=elements, nbytes=elements * itemsize)
+    return Stored(entry.with_strides(tuple(strides.get(at, 0) for at in range(len(view.shape)))), chunks)
+
+
+def _contents(root: object, vocabulary: TorchVocabulary, place_of: Callable[[Storage], _Place]) -> Contents:
+    tree, views = vocabulary.arranged(root)
+    return Contents(tree, [_stored(name, view, place_of(view.storage)) for name, view in views])
+
+
+def folder_in(archive: zipfile.ZipFile) -> str | None:
+    """The folder that PyTorch's members are in, if the archive is PyTorch's."""
+    parts = (name.partition("/") for name in archive.namelist())
+    return next((folder for folder, _, rest in parts if rest == _PICKLE), None)
+
+
+def read_archive(file: File, archive: zipfile.ZipFile, folder: str) -> Contents:
+    members = {member.filename.removeprefix(f"{folder}/"): member for member in archive.infolist()}
+
+    def opened(member: zipfile.ZipInfo) -> AbstractContextManager[File]:
+        """zipfile would insist on a checksum, which PyTorch does not always write."""
+        if member.CRC or member.compress_type != zipfile.ZIP_STORED:
+            return archive.open(member)
+        file.seek(zips.data_start(file, member))
+        return already_open(file)()
+
+    big_endian = False
+    if "byteorder" in members:
+        with opened(members["byteorder"]) as order:
+            big_endian = order.read(3) == b"big"
+
+    def place_of(storage: Storage) -> _Place:
+        member = members.get(f"data/{storage.key}")
+        if member is None or member.file_size < storage.nbytes:
+            raise FileFormatError(f"it is damaged: the storage {shown(storage.key)} is missing or too short")
+        if member.compress_type != zipfile.ZIP_STORED:
+            return _Place(functools.partial(archive.open, member), 0, big_endian)
+        # Straight from the file and unchecked, as in PyTorch, since a view may need only a part.
+        return _Place(already_open(file), zips.data_start(file, member), big_endian)
+
+    vocabulary = TorchVocabulary()
+    with opened(members[_PICKLE]) as pickle:
+        return _contents(pickles.read(pickle, vocabulary), vocabulary, place_of)
+
+
+def read_legacy(file: File) -> Contents:
+    """Five pickles, of which the last lists the storages; then each of those, after the count of its elements."""
+    vocabulary, size = TorchVocabulary(), size_of(file)
+    file.seek(0)
+    _magic, _version, _system, root, keys = (pickles.read(file, vocabulary) for _ in range(5))
+    places, end = {}, file.tell()
+    for key in keys.items if isinstance(keys, pickles.Container) else ():
+        if type(key) is not str or key not in vocabulary.storages:
+            raise FileFormatError("it is damaged: it lists a storage that no tensor has")
+        storage, start = vocabulary.storages[key], end + _COUNT.size
+        places[key], end = _Place(already_open(file), start), start + storage.nbytes
+        if size < end:
+            raise truncated(size, end)
+        if _COUNT.unpack(read_at(file, start - _COUNT.size, _COUNT.size))[0] * storage.dtype.itemsize != storage.nbytes:
+            raise FileFormatError(f"it is damaged: the storage {shown(key)} has another size than its tensors state")
+    if places.keys() != vocabulary.storages.keys():
+        raise FileFormatError("it is damaged: a tensor's storage is missing")
+    return _contents(root, vocabulary, lambda storage: places[storage.key])

@@ -1,0 +1,148 @@
+"""The safetensors format: the length of a JSON header, the header, and the tensors' bytes without gaps.
+
+A dtype that the format lacks is stored as one that it has, and a note in the header's metadata says what it was.
+"""
+
+import functools
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from .. import dtypes
+from ..errors import FileFormatError, format_bytes, shown
+from .entries import MAX_HEADER_BYTES, Contents, Entry, Fetch, Stored, alone, by_name, dense_entry, naturals
+from .problems import truncated
+from .streams import File, chunks_at, copy, read_at, size_of
+
+_VERSION = 1
+_LENGTH = struct.Struct("<Q")
+_METADATA = "__metadata__"
+_NOTE = "teletensor"
+_CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "complex64": "C64",
+}
+_NAMES = {code: name for name, code in _CODES.items()}
+
+
+def is_start(head: bytes) -> bool:
+    """No other format, and no text, starts with a length below 4 GiB and a brace."""
+    return head[4:9] == b"\0\0\0\0{"
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise FileFormatError(f"its header has {shown(name)} twice")
+        fields[name] = value
+    return fields
+
+
+def _read_note(metadata: object) -> tuple[bool, dict[str, Any]]:
+    """Whether the file is of a tensor alone, and the tensors that are stored as another dtype."""
+    if not isinstance(metadata, dict) or _NOTE not in metadata:
+        return False, {}
+    match json.loads(str(metadata[_NOTE])):
+        case {"version": int(version)} if version > _VERSION:
+            raise FileFormatError(f"it is in format version {version}, and this teletensor reads {_VERSION}; upgrade")
+        case {"version": 1, "single": bool(single), "tensors": dict(originals)}:
+            return single, originals
+    raise FileFormatError(f"it is damaged: its metadata has {shown(metadata[_NOTE])} under {_NOTE!r}")
+
+
+def _as_stored(entry: Entry) -> Entry:
+    if dtypes.is_object(entry.dtype):
+        return dense_entry(entry.name, dtypes.UINT8, (entry.nbytes,))
+    if entry.dtype == dtypes.COMPLEX128:
+        return entry._replace(dtype=dtypes.FLOAT64, shape=(*entry.shape, 2), elements=2 * entry.elements)
+    return entry
+
+
+def _as_original(stored: Entry, original: object) -> Entry:
+    match original:
+        case None:
+            return stored
+        case {"dtype": str(dtype), "shape": shape}:
+            entry = dense_entry(stored.name, dtypes.as_dtype(dtype), shape, stored.nbytes)
+            if _as_stored(entry) == stored:
+                return entry
+    raise FileFormatError(f"it is damaged: {shown(stored.name)} is not what the metadata says, {shown(original)}")
+
+
+def _placed(name: str, fields: object) -> tuple[int, Entry]:
+    match fields:
+        case {"dtype": str(code), "shape": shape, "data_offsets": [_, _] as offsets}:
+            if code not in _NAMES:
+                raise FileFormatError(f"{shown(name)} has the dtype {shown(code)}, which teletensor lacks")
+            entry = dense_entry(name, dtypes.as_dtype(_NAMES[code]), shape)
+            start, stop = naturals(offsets, f"the offsets of {shown(name)}")
+            if stop - start != entry.nbytes:
+                raise FileFormatError(f"it is damaged: {shown(name)} takes {entry.nbytes} bytes, not {stop - start}")
+            return start, entry
+    raise FileFormatError(f"it is damaged: {shown(name)} lacks a dtype, a shape or offsets")
+
+
+def read(file: File) -> Contents:
+    size, (length,) = size_of(file), _LENGTH.unpack(read_at(file, 0, _LENGTH.size))
+    data_start = end = _LENGTH.size + length
+    if size < data_start:
+        raise truncated(size, data_start)
+    if length > MAX_HEADER_BYTES:
+        raise FileFormatError(f"its header of {format_bytes(length)} is over {format_bytes(MAX_HEADER_BYTES)}")
+    header = json.loads(read_at(file, _LENGTH.size, length).decode(), object_pairs_hook=_unique)
+    single, originals = _read_note(header.pop(_METADATA, None))
+    placed = [_placed(name, fields) for name, fields in header.items()]
+
+    for start, entry in sorted(placed, key=lambda each: (each[0], each[1].nbytes)):
+        if data_start + start != end:
+            raise FileFormatError(f"it is damaged: {shown(entry.name)} does not start where the tensor before it ends")
+        end += entry.nbytes
+    if size < end:
+        raise truncated(size, end)
+    if size > end:
+        raise FileFormatError(f"it is damaged: {size - end:,} bytes follow its last tensor")
+
+    tensors = [
+        Stored(
+            _as_original(entry, originals.get(entry.name)),
+            functools.partial(chunks_at, file, data_start + start, entry.nbytes),
+        )
+        for start, entry in placed
+    ]
+    return alone(tensors[0]) if single and len(tensors) == 1 else by_name(tensors)
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def write(file: File, entries: Sequence[Entry], single: bool, fetch: Fetch) -> None:
+    if any(entry.name == _METADATA for entry in entries):
+        raise FileFormatError(f"safetensors keeps the name {_METADATA!r} for itself; rename that tensor")
+    # The widest elements go first, so that all are aligned for a reader that maps the file.
+    in_file = sorted(entries, key=lambda entry: -entry.carrier.itemsize)
+    offsets, end = {}, 0
+    for entry in in_file:
+        offsets[entry.name] = (end, end := end + entry.nbytes)
+
+    fields, originals = {}, {}
+    for entry in entries:
+        stored = _as_stored(entry)
+        code = _CODES[dtypes.name_of(stored.dtype)]
+        fields[entry.name] = {"dtype": code, "shape": stored.shape, "data_offsets": offsets[entry.name]}
+        if stored is not entry:
+            originals[entry.name] = {"dtype": dtypes.name_of(entry.dtype), "shape": entry.shape}
+    # transformers refuses metadata that has no "format".
+    metadata = {"format": "pt", _NOTE: _compact({"version": _VERSION, "single": single, "tensors": originals})}
+    header = _compact({_METADATA: metadata, **fields}).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > MAX_HEADER_BYTES:
+        raise FileFormatError(f"the names take over {format_bytes(MAX_HEADER_BYTES)}; save fewer tensors in a file")
+    file.write(_LENGTH.pack(len(header)) + header)
+    copy(fetch(in_file), file.write)

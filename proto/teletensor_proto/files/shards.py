@@ -1,0 +1,96 @@
+"""A model in several files, with a JSON index whose "weight_map" says which file has each tensor."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+
+from ..errors import FileFormatError, format_bytes, shown
+from . import safetensors
+from .disk import Disk
+from .entries import MAX_HEADER_BYTES, Contents, Entry, Fetch, Stored, by_name, require_few
+from .problems import labelled, parsing
+from .streams import File, read_at, size_of
+
+INDEX_SUFFIX = ".index.json"
+SHARD_BYTES = 5 * 10**9
+
+_SHARD_SUFFIX = ".safetensors"
+
+
+def _weight_map(index: File) -> dict[str, str]:
+    if (size := size_of(index)) > MAX_HEADER_BYTES:
+        raise FileFormatError(f"it is {format_bytes(size)} of JSON, which is too much for an index of shards")
+    try:
+        fields = json.loads(read_at(index, 0, size))
+    except ValueError as error:
+        raise FileFormatError(f"it is truncated or damaged JSON: {error}") from None
+    match fields:
+        case {"weight_map": dict(shard_of)} if all(type(shard) is str for shard in shard_of.values()):
+            require_few(len(shard_of))
+            return shard_of
+    raise FileFormatError('it is JSON, but no index of shards, which has a "weight_map"')
+
+
+def read(index: File, read_shard: Callable[[PurePath], Contents]) -> Contents:
+    """`read_shard` takes a path from the index's folder."""
+    shards: dict[str, dict[str, Stored]] = {}
+    tensors = []
+    for name, shard in _weight_map(index).items():
+        label = f"the shard {shown(shard)}"
+        with parsing(label):
+            if shard not in shards:
+                if (path := PurePath(shard)).anchor or ".." in path.parts:
+                    raise FileFormatError("it is outside the index's folder")
+                shards[shard] = {tensor.entry.name: tensor for tensor in read_shard(path).tensors}
+            if name not in shards[shard]:
+                raise FileFormatError(f"it lacks {shown(name)}, which the index says it has")
+        tensors.append(labelled(shards[shard][name], label))
+    return by_name(tensors)
+
+
+def _groups(entries: Sequence[Entry]) -> list[list[Entry]]:
+    groups: list[list[Entry]] = []
+    room = 0
+    for entry in entries:
+        if not groups or entry.nbytes > room:
+            groups.append([])
+            room = SHARD_BYTES
+        groups[-1].append(entry)
+        room -= entry.nbytes
+    return groups
+
+
+def _shards_named_by(disk: Disk, path: PurePath) -> set[str]:
+    """The safetensors files beside it that the index at this path names, if there is one."""
+    try:
+        with disk.open(path) as index:
+            shards = set(_weight_map(index).values())
+    except (OSError, ValueError, RecursionError):
+        return set()
+    return {shard for shard in shards if PurePath(shard).name == shard and shard.endswith(_SHARD_SUFFIX)}
+
+
+def write(disk: Disk, path: PurePath, entries: Sequence[Entry], fetch: Fetch) -> None:
+    """The shards get names that no old one has, so replacing the index changes from all old to all new."""
+    stem, groups = path.name.removesuffix(INDEX_SUFFIX).removesuffix(_SHARD_SUFFIX), _groups(entries)
+    mark = secrets.token_hex(4)
+    shards = {f"{stem}-{mark}-{at:05}-of-{len(groups):05}{_SHARD_SUFFIX}": group for at, group in enumerate(groups, 1)}
+    fields = {
+        "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
+        "weight_map": {entry.name: shard for shard, group in shards.items() for entry in group},
+    }
+    old = _shards_named_by(disk, path)
+    try:
+        for shard, group in shards.items():
+            with disk.replacing(path.with_name(shard), sum(entry.nbytes for entry in group)) as file:
+                safetensors.write(file, group, False, fetch)
+        with disk.replacing(path) as file:
+            file.write(json.dumps(fields, indent=2).encode() + b"\n")
+    finally:
+        # The index says which of the two sets is in use, wherever an interrupt came. If it cannot, both stay.
+        in_use = _shards_named_by(disk, path)
+        for shard in (old | shards.keys()) - in_use if in_use or not (old and shards) else ():
+            with contextlib.suppress(OSError, ValueError):
+                disk.remove(path.with_name(shard))
