@@ -1,7 +1,9 @@
+import asyncio
 import concurrent.futures
 import os
 import signal
 import subprocess
+import threading
 import zlib
 from pathlib import PurePath
 
@@ -12,6 +14,9 @@ import teletensor as tt
 from teletensor._request import Request
 from teletensor_proto import wire
 from teletensor_proto.files import Entry, listing
+from teletensor_service.backends.cpu import CpuBackend
+from teletensor_service.engine import Engine
+from teletensor_service.sessions import Session
 from teletensor_service.sessions import data_dir as confinement
 from tests.files.support import assert_holds
 from tests.support.relay import Relay
@@ -173,6 +178,51 @@ def test_wrong_file_queries_are_answered_with_an_error_and_write_nothing(remote)
             ask(query, data)
         assert isinstance(raised.value, tt.TeletensorError)
     assert remote.names() == ["old.npy"]
+
+
+def test_a_slow_disk_keeps_the_session_busy_and_a_batch_that_is_sent_again_runs_once(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(1))
+    opened, disk_answers = [], threading.Event()
+
+    class SlowDisk(confinement.DataDir):
+        def open(self, path):
+            opened.append(path)
+            disk_answers.wait(60)
+            return super().open(path)
+
+    async def scenario(engine):
+        session, replies = Session("slow", [engine], SlowDisk(tmp_path)), asyncio.Queue()
+        slow = wire.Batch(1, 0, (), (wire.LIST_FILE, "x.npy"))
+        for batch in (slow, slow, wire.Batch(2, 0, (), (wire.SYNC,))):
+            session.receive(batch, replies.put_nowait)
+        assert (await replies.get()).seq == 2
+        assert session.busy
+
+        disk_answers.set()
+        first, again = await replies.get(), await replies.get()
+        assert (first.seq, first.error, again, len(opened)) == (1, None, first, 1)
+        await asyncio.to_thread(eventually, lambda: not session.busy)
+
+    engine = Engine(CpuBackend(threads=1), 1 << 20)
+    try:
+        asyncio.run(scenario(engine))
+    finally:
+        engine.stop(10)
+
+
+def test_ctrl_c_stops_a_save_on_the_server(remote, caplog):
+    (remote.real / "x").write_bytes(b"old")
+
+    def interrupt():
+        eventually(lambda: len(remote.names()) == 2)
+        signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        tt.save(remote / "x", tt.broadcast_to(tt.ones(1, dtype=tt.uint8), (4 << 30,)))
+
+    eventually(lambda: f"{remote / 'x'}: stopped, since the tensors have been freed" in caplog.text)
+    assert (remote.names(), (remote.real / "x").read_bytes()) == (["x"], b"old")
 
 
 def begin_a_long_save(pool, real, path):

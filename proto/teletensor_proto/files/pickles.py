@@ -2,7 +2,7 @@
 
 Invariants:
 - A global is only ever a name, which the caller's `Vocabulary` refuses or gives a meaning to.
-- Nothing from the file is hashed, compared or printed, so no nesting can overflow the stack here.
+- No container from the file is hashed, compared or printed, so no nesting can overflow the stack here.
 - Time and memory are bounded by the limits on bytes and on opcodes.
 """
 

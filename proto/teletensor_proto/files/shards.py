@@ -35,18 +35,18 @@ def _weight_map(index: File) -> dict[str, str]:
 
 def read(index: File, read_shard: Callable[[PurePath], Contents]) -> Contents:
     """`read_shard` takes a path from the index's folder."""
-    shards: dict[str, dict[str, Stored]] = {}
+    shards: dict[PurePath, dict[str, Stored]] = {}
     tensors = []
     for name, shard in _weight_map(index).items():
-        label = f"the shard {shown(shard)}"
+        label, path = f"the shard {shown(shard)}", PurePath(shard)
         with parsing(label):
-            if shard not in shards:
-                if (path := PurePath(shard)).anchor or ".." in path.parts:
+            if path not in shards:
+                if path.anchor or ".." in path.parts:
                     raise FileFormatError("it is outside the index's folder")
-                shards[shard] = {tensor.entry.name: tensor for tensor in read_shard(path).tensors}
-            if name not in shards[shard]:
+                shards[path] = {tensor.entry.name: tensor for tensor in read_shard(path).tensors}
+            if name not in shards[path]:
                 raise FileFormatError(f"it lacks {shown(name)}, which the index says it has")
-        tensors.append(labelled(shards[shard][name], label))
+        tensors.append(labelled(shards[path][name], label))
     return by_name(tensors)
 
 
@@ -67,7 +67,7 @@ def _shards_named_by(disk: Disk, path: PurePath) -> set[str]:
     try:
         with disk.open(path) as index:
             shards = set(_weight_map(index).values())
-    except (OSError, ValueError, RecursionError):
+    except (FileNotFoundError, ValueError, RecursionError):
         return set()
     return {shard for shard in shards if PurePath(shard).name == shard and shard.endswith(_SHARD_SUFFIX)}
 
@@ -81,16 +81,18 @@ def write(disk: Disk, path: PurePath, entries: Sequence[Entry], fetch: Fetch) ->
         "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
         "weight_map": {entry.name: shard for shard, group in shards.items() for entry in group},
     }
+    if len(index := json.dumps(fields, indent=2).encode() + b"\n") > MAX_HEADER_BYTES:
+        raise FileFormatError(f"the names take over {format_bytes(MAX_HEADER_BYTES)}; save fewer tensors in a folder")
     old = _shards_named_by(disk, path)
     try:
         for shard, group in shards.items():
             with disk.replacing(path.with_name(shard), sum(entry.nbytes for entry in group)) as file:
                 safetensors.write(file, group, False, fetch)
         with disk.replacing(path) as file:
-            file.write(json.dumps(fields, indent=2).encode() + b"\n")
+            file.write(index)
     finally:
         # The index says which of the two sets is in use, wherever an interrupt came. If it cannot, both stay.
-        in_use = _shards_named_by(disk, path)
-        for shard in (old | shards.keys()) - in_use if in_use or not (old and shards) else ():
-            with contextlib.suppress(OSError, ValueError):
-                disk.remove(path.with_name(shard))
+        with contextlib.suppress(OSError):
+            for shard in (old | shards.keys()) - _shards_named_by(disk, path):
+                with contextlib.suppress(OSError, ValueError):
+                    disk.remove(path.with_name(shard))

@@ -16,6 +16,7 @@ from teletensor_proto.errors import (
     FileError,
     ForbiddenPathError,
     MalformedError,
+    NotFoundError,
     error_to_wire,
     shown,
 )
@@ -69,6 +70,9 @@ class FileQueries:
                     self._save(self._data_dir, path, listing.decode(data), ids)
                 case _:
                     raise MalformedError(f"unknown query {shown(query)}")
+        except NotFoundError:
+            stopped = NotFoundError(f"{wire.SERVER_PATH}{query[1]}: stopped, since the tensors have been freed")
+            return Outcome(error_to_wire(stopped))
         except concurrent.futures.CancelledError:
             return Outcome(error_to_wire(FileError("the server is shutting down")))
         except Exception as error:
