@@ -14,7 +14,9 @@ from teletensor_proto.dtypes import DType as _DType
 from teletensor_proto.dtypes import as_dtype as _as_dtype
 from teletensor_proto.errors import TeletensorError
 
-from . import fft, linalg, random, testing
+from . import fft, linalg, nn, optim, random, testing
+from ._autocast import autocast
+from ._autograd.backward import grad
 from ._comparison import array_equal, mean_abs_diff
 from ._creation import arange, asarray, empty, from_data, full, ones, symbol, zeros
 from ._dlpack import from_dlpack
@@ -115,11 +117,13 @@ from ._manipulation import (
     unstack,
 )
 from ._methods import API_VERSIONS as _API_VERSIONS
+from ._modes import enable_grad, is_grad_enabled, no_grad
 from ._nn import embedding, gelu, layer_norm, softmax
 from ._padding import pad
 from ._patterns import empty_like, eye, full_like, linspace, meshgrid, ones_like, tril, triu, zeros_like
 from ._printing import set_printoptions
 from ._reduction import all, any, argmax, argmin, cumulative_prod, cumulative_sum, max, mean, min, prod, sum
+from ._scaler import GradScaler
 from ._session import Session, SessionStats, connect, devices
 from ._sets import isin, unique_all, unique_counts, unique_inverse, unique_values
 from ._sorting import argsort, searchsorted, sort, topk
@@ -169,6 +173,7 @@ else:
 
 
 __all__ = [
+    "GradScaler",
     "Session",
     "SessionStats",
     "TeletensorError",
@@ -195,6 +200,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "autocast",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
@@ -230,6 +236,7 @@ __all__ = [
     "embedding",
     "empty",
     "empty_like",
+    "enable_grad",
     "equal",
     "erf",
     "exp",
@@ -251,6 +258,7 @@ __all__ = [
     "gather",
     "gelu",
     "get_default_dtype",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -261,6 +269,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "is_grad_enabled",
     "isdtype",
     "isfinite",
     "isin",
@@ -298,11 +307,14 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "nn",
+    "no_grad",
     "nonzero",
     "normalize_sum",
     "not_equal",
     "ones",
     "ones_like",
+    "optim",
     "pad",
     "permute_dims",
     "pi",

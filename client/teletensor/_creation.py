@@ -46,8 +46,18 @@ def tensors_from(values: Sequence[Any], others: Sequence[Any] = ()) -> list["Ten
     return [tensor_from(value, None, place, floats) for value in values]
 
 
+def as_leaf(new: "Tensor", requires_grad: bool) -> "Tensor":
+    return new.requires_grad_() if requires_grad else new
+
+
 def asarray(
-    obj: Any, /, *, dtype: DTypeLike | None = None, device: str | None = None, copy: bool | None = None
+    obj: Any,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
 ) -> "Tensor":
     """A tensor from a NumPy array, a number, a string, nested lists or another tensor.
 
@@ -67,7 +77,9 @@ def asarray(
     except TeletensorError as error:
         error.op = error.op or "asarray"
         raise
-    return tensor.clone() if copy and tensor is obj else tensor
+    if tensor is obj and (copy or (requires_grad and is_tensor and not tensor.requires_grad)):
+        tensor = tensor.clone()
+    return as_leaf(tensor, requires_grad)
 
 
 def from_data(
@@ -78,6 +90,7 @@ def from_data(
     strides: Sequence[int] | None = None,
     *,
     device: str | None = None,
+    requires_grad: bool = False,
 ) -> "Tensor":
     """A tensor from raw little-endian bytes, such as `bytes`, a `memoryview` or an `mmap`.
 
@@ -102,7 +115,7 @@ def from_data(
         error.op = "from_data"
         raise
     tensor = _transfer.upload(place, raw.view(spec.dtype).reshape(stored.shape), spec.dtype)
-    return tensor if strides is None else _storage.as_strided(tensor, spec.shape, spec.strides)
+    return as_leaf(tensor if strides is None else _storage.as_strided(tensor, spec.shape, spec.strides), requires_grad)
 
 
 def symbol(name: str, /, *, device: str | None = None) -> "Tensor":
@@ -110,27 +123,53 @@ def symbol(name: str, /, *, device: str | None = None) -> "Tensor":
     return asarray(dims.symbol(name), device=device)
 
 
-def _create(op: Op, *operands: Any, dtype: DTypeLike, device: str | None, **attrs: Any) -> "Tensor":
+def _create(
+    op: Op, *operands: Any, dtype: DTypeLike, device: str | None, requires_grad: bool, **attrs: Any
+) -> "Tensor":
     if device is not None:
         place = _dispatch.place_of(operands).on(device)
         attrs["device"] = place.device
         operands = tuple(x if type(x) in dtypes.SCALAR_KINDS else asarray(x, device=device) for x in operands)
-    return _dispatch.apply(op, *operands, dtype=_dtypes.resolve(dtype), **attrs)
+    return as_leaf(_dispatch.apply(op, *operands, dtype=_dtypes.resolve(dtype), **attrs), requires_grad)
 
 
-def empty(shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: str | None = None) -> "Tensor":
+def empty(
+    shape: int | Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> "Tensor":
     """A tensor whose values are not specified."""
-    return _create(creation.EMPTY, shape=shape, dtype=float if dtype is None else dtype, device=device)
+    return _create(
+        creation.EMPTY, shape=shape, dtype=float if dtype is None else dtype, device=device, requires_grad=requires_grad
+    )
 
 
-def zeros(shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: str | None = None) -> "Tensor":
+def zeros(
+    shape: int | Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> "Tensor":
     """A tensor of zeros."""
-    return _create(creation.ZEROS, shape=shape, dtype=float if dtype is None else dtype, device=device)
+    return _create(
+        creation.ZEROS, shape=shape, dtype=float if dtype is None else dtype, device=device, requires_grad=requires_grad
+    )
 
 
-def ones(shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: str | None = None) -> "Tensor":
+def ones(
+    shape: int | Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> "Tensor":
     """A tensor of ones."""
-    return _create(creation.ONES, shape=shape, dtype=float if dtype is None else dtype, device=device)
+    return _create(
+        creation.ONES, shape=shape, dtype=float if dtype is None else dtype, device=device, requires_grad=requires_grad
+    )
 
 
 def full(
@@ -139,11 +178,12 @@ def full(
     *,
     dtype: DTypeLike | None = None,
     device: str | None = None,
+    requires_grad: bool = False,
 ) -> "Tensor":
     """A tensor that holds one value. By default it has the dtype that `asarray` would give the value."""
     if dtype is None:
         dtype = objects.dtype_of(fill_value) or getattr(fill_value, "dtype", type(fill_value))
-    return _create(creation.FULL, fill_value, shape=shape, dtype=dtype, device=device)
+    return _create(creation.FULL, fill_value, shape=shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def arange(
@@ -154,10 +194,13 @@ def arange(
     *,
     dtype: DTypeLike | None = None,
     device: str | None = None,
+    requires_grad: bool = False,
 ) -> "Tensor":
     """Evenly spaced values from `start` up to, but without, `stop`; with one argument, from 0 up to that."""
     if stop is None:
         start, stop = 0, start
     if dtype is None:
         dtype = float if any(isinstance(number, float | np.floating) for number in (start, stop, step)) else int
-    return _create(creation.ARANGE, start=start, stop=stop, step=step, dtype=dtype, device=device)
+    return _create(
+        creation.ARANGE, start=start, stop=stop, step=step, dtype=dtype, device=device, requires_grad=requires_grad
+    )

@@ -9,7 +9,9 @@ from teletensor_proto.errors import ArgumentError, DTypeError, TeletensorError
 from teletensor_proto.ops import Call, Effect, Op
 from teletensor_proto.ops.indexing import ASSIGN
 
-from . import _creation, _dtypes, _storage, _tensor
+from . import _autocast, _creation, _dtypes, _modes, _storage, _tensor
+from ._autograd import history
+from ._autograd.tape import protect
 from ._queue import OpQueue
 from ._session import Place, current_place, current_queue
 from ._sites import caller_site
@@ -23,29 +25,40 @@ _FLOAT32 = dtypes.FLOAT32
 
 def apply(op: Op, *operands: Any, **attrs: Any) -> "Tensor":
     """Queue an op that has one result."""
+    if _modes.in_use:
+        operands = _autocast.operands_for(op, operands)
     queue, call, references, operands = _prepare(op, operands, attrs)
     # Made before the op is queued, so that an interrupt in between leaks nothing on the server.
     result = _tensor.new_tensor(queue, call.outputs[0])
     if call.effect is _VIEW:
         result._storage = operands[0]._storage or _storage.storage_of(operands[0])
         result._storage.views.add(result._id)
+        result._link = operands[0]._link
     instruction = (op.name, (result._id,), references, call.attrs, caller_site(2))
     queue.push((instruction,), 1 + call.work * queue.cost_per_work)
+    if _modes.in_use:
+        history.record(op, call, operands, (result,))
     return result
 
 
 def apply_many(op: Op, *operands: Any, **attrs: Any) -> list["Tensor"]:
     """Queue an op that has several results, none of them a view."""
+    if _modes.in_use:
+        operands = _autocast.operands_for(op, operands)
     queue, call, references, operands = _prepare(op, operands, attrs)
     results = [_tensor.new_tensor(queue, spec) for spec in call.outputs]
     instruction = (op.name, [result._id for result in results], references, call.attrs, caller_site(2))
     queue.push((instruction,), 1 + call.work * queue.cost_per_work)
+    if _modes.in_use:
+        history.record(op, call, operands, results)
     return results
 
 
 def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
-    """Queue an op that changes its first operand."""
+    """Queue an op that changes its first operand, or those that the op says."""
     queue, call, references, operands = _prepare(op, operands, attrs)
+    if _modes.in_use:
+        history.before_write(op, call, operands)
     queue.push(((op.name, (), references, call.attrs, caller_site(2)),), 1 + call.work * queue.cost_per_work)
 
 
@@ -60,6 +73,13 @@ def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
     ):
         raise DTypeError(f"a {result.dtype} result cannot be stored in place as {target.dtype}", op.name)
     work = call.work + ASSIGN.infer((target._spec, result), None, queue.device).work
+    if _modes.in_use:
+        if history.any_recorded(operands):
+            history.require_writable(target, op.name)
+            with _modes.Mode(_modes.autocast_dtype, None):
+                apply_write(ASSIGN, target, apply(op, *operands))
+            return
+        protect(target)
     temporary, site = queue.new_id(), caller_site(2)
     compute = (op.name, (temporary,), references, call.attrs, site)
     assign = (ASSIGN.name, (), (target._id, temporary), None, site)

@@ -20,7 +20,7 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     return apply(indexing.TAKE, x, indices, axis=axis)
 
 
-def _grid(x: Tensor, indices: Tensor, axis: int, lengths: tuple[int, ...]) -> list[Tensor]:
+def grid_along(x: Tensor, indices: Tensor, axis: int, lengths: tuple[int, ...]) -> list[Tensor]:
     """An index for each axis of `x`: `indices` for `axis`, and for the others each position up to its length."""
     if indices.ndim != x.ndim:
         raise ArgumentError(f"the indices have shape {indices.shape}, and need as many dimensions as {x.shape}")
@@ -32,7 +32,7 @@ def _grid(x: Tensor, indices: Tensor, axis: int, lengths: tuple[int, ...]) -> li
 
 
 def _grid_within(x: Tensor, index: Tensor, axis: int) -> list[Tensor]:
-    grid = _grid(x, index, axis, index.shape)
+    grid = grid_along(x, index, axis, index.shape)
     if any(want > have for want, have, line in zip(index.shape, x.shape, grid, strict=True) if line is not index):
         raise ArgumentError(f"the index has shape {index.shape}, which is larger than {x.shape} off axis {axis}")
     return grid
@@ -41,7 +41,7 @@ def _grid_within(x: Tensor, index: Tensor, axis: int) -> list[Tensor]:
 @composite
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     """From each line along an axis, the entries that `indices` names for it. The other axes broadcast."""
-    return apply(indexing.INDEX, x, *_grid(x, indices, axis, x.shape))
+    return apply(indexing.INDEX, x, *grid_along(x, indices, axis, x.shape))
 
 
 @composite

@@ -195,10 +195,15 @@ def set_item(x: "Tensor", key: Any, value: "Operand") -> None:
         view, indices = _by_integers(selection)
         _dispatch.apply_write(indexing.INDEX_ASSIGN, view, written, *indices, axis=axis)
     # `x[key] += 1` has already written through the view that it now assigns to itself.
-    elif not (
-        isinstance(value, _tensor.Tensor) and value._storage is view._storage and value._spec.same_elements(view._spec)
-    ):
+    elif not _is_the_same_view(value, view):
         _dispatch.apply_write(indexing.ASSIGN, view, written)
+
+
+def _is_the_same_view(value: Any, view: "Tensor") -> bool:
+    if not (isinstance(value, _tensor.Tensor) and value._storage is view._storage):
+        return False
+    # Its own values without their history, as in `x[:] = x.detach()`, do change its gradient.
+    return value._spec.same_elements(view._spec) and value.requires_grad == view.requires_grad
 
 
 def add_at(x: "Tensor", key: Any, value: "Operand") -> None:

@@ -9,9 +9,8 @@ from teletensor_proto.ops import linalg
 
 from ._composite import axes_of, composite
 from ._dispatch import apply
-from ._elementwise import sqrt
 from ._reduction import Axes
-from ._statistics import count_nonzero, floating_dtypes, squared_magnitude
+from ._statistics import count_nonzero, floating_dtypes, root, squared_magnitude
 from ._tensor import Tensor
 
 
@@ -25,7 +24,7 @@ def _norm(x: Tensor, axis: Axes, keepdims: bool, ord: float) -> Tensor:
     if ord == math.inf:
         return abs(x).max(axis, keepdims=keepdims)
     if ord == 2:
-        return sqrt(squared_magnitude(x).sum(axis, keepdims=keepdims))
+        return root(squared_magnitude(x).sum(axis, keepdims=keepdims))
     return (abs(x) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
 
 

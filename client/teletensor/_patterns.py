@@ -11,7 +11,7 @@ from teletensor_proto.ops import params
 
 from . import _dtypes
 from ._composite import composite
-from ._creation import arange, asarray, empty, full, ones, zeros
+from ._creation import arange, as_leaf, asarray, empty, full, ones, zeros
 from ._dtypes import DTypeLike
 from ._elementwise import floor, where
 from ._manipulation import astype, broadcast_arrays
@@ -19,27 +19,43 @@ from ._tensor import Tensor
 
 
 @composite
-def empty_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+def empty_like(
+    x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """Values that are not specified, in the shape, and by default the dtype, of `x`."""
-    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad)
 
 
 @composite
-def zeros_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+def zeros_like(
+    x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """Zeros in the shape, and by default the dtype, of `x`."""
-    return zeros(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+    return zeros(x.shape, dtype=x.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad)
 
 
 @composite
-def ones_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+def ones_like(
+    x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """Ones in the shape, and by default the dtype, of `x`."""
-    return ones(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+    return ones(x.shape, dtype=x.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad)
 
 
 @composite
-def full_like(x: Tensor, /, fill_value: Scalar, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+def full_like(
+    x: Tensor,
+    /,
+    fill_value: Scalar,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """One value in the shape, and by default the dtype, of `x`."""
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
+    return full(
+        x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad
+    )
 
 
 def _from_diagonal(rows: int, columns: int, k: int, device: str | None = None) -> tuple[Tensor, Tensor]:
@@ -51,11 +67,18 @@ def _from_diagonal(rows: int, columns: int, k: int, device: str | None = None) -
 
 @composite
 def eye(
-    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DTypeLike | None = None, device: str | None = None
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """A matrix with ones on diagonal `k`, which is above the main one if positive."""
     column, diagonal = _from_diagonal(n_rows, n_rows if n_cols is None else n_cols, k, device)
-    return astype(column == diagonal, float if dtype is None else dtype)
+    return as_leaf(astype(column == diagonal, float if dtype is None else dtype), requires_grad)
 
 
 def _matrix_shape(x: Tensor) -> tuple[int, int]:
@@ -88,6 +111,7 @@ def linspace(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     endpoint: bool = True,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, worked out in double precision."""
     if params.integer(num) < 0:
@@ -101,7 +125,8 @@ def linspace(
     step = last / steps - first / steps if overflows else (last - first) / steps
     position = arange(num)
     values = where(position == 0, first, where(position == steps, last, position * step + first))
-    return astype(floor(values) if dtypes.kind_of(target) is Kind.INTEGER else values, target, copy=False)
+    values = floor(values) if dtypes.kind_of(target) is Kind.INTEGER else values
+    return as_leaf(astype(values, target, copy=False), requires_grad)
 
 
 @composite

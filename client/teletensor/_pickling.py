@@ -17,14 +17,15 @@ if TYPE_CHECKING:
 def reduced(x: "Tensor") -> tuple[Any, ...]:
     array = x.into_data()
     data = objects.pack(array, x.dtype) if dtypes.is_object(x.dtype) else array
-    return restore, (data.tobytes(), x.shape, dtypes.name_of(x.dtype), x.device)
+    return restore, (data.tobytes(), x.shape, dtypes.name_of(x.dtype), x.device, x.requires_grad)
 
 
-def restore(data: bytes, shape: Shape, dtype_name: str, device: str) -> "Tensor":
+def restore(data: bytes, shape: Shape, dtype_name: str, device: str, requires_grad: bool = False) -> "Tensor":
     """In the current session, and on its first device if its server lacks the one that the tensor was on."""
     dtype, place = dtypes.as_dtype(dtype_name), current_place()
     if dtypes.is_object(dtype):
         array = objects.array_of(objects.unpacked(data, shape, dtype), shape)
     else:
         array = np.ndarray(shape, dtype, data)
-    return _transfer.upload(place.on(device if device in place.queue.devices else None), array, dtype)
+    place = place.on(device if device in place.queue.devices else None)
+    return _transfer.upload(place, array, dtype).requires_grad_(requires_grad)

@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from ._tensor import Operand, Tensor
 
 
-def _names_a_dtype(value: Any) -> bool:
-    return not isinstance(value, str) or value.lower() in (*dtypes.NAMES, *dtypes.OBJECT_DTYPES)
+def arguments(device: Any, dtype: "DTypeLike | None") -> tuple[Any, "DTypeLike | None"]:
+    """As in PyTorch, a dtype may stand alone in the device's place."""
+    is_dtype = not isinstance(device, str) or device.lower() in (*dtypes.NAMES, *dtypes.OBJECT_DTYPES)
+    return (None, device) if dtype is None and is_dtype else (device, dtype)
 
 
 def to(x: "Tensor", device: "str | DTypeLike | None", dtype: "DTypeLike | None") -> "Tensor":
     x._queue.require_open()
-    where: Any = device
-    if dtype is None and _names_a_dtype(where):
-        where, dtype = None, where
+    where, dtype = arguments(device, dtype)
     try:
         target = x.dtype if dtype is None else _dtypes.resolve(dtype)
         place = x._place.on(where)

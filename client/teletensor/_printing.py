@@ -71,7 +71,8 @@ def describe(x: "Tensor", linewidth: int | None = None) -> str:
     )
     text = f"{_PREFIX}{body},"
     details = [f"shape={x.shape},"] if any(cut) or not x.size else []
-    for detail in (*details, f"dtype={x.dtype},", f"device={x.device!r})"):
+    details += f"dtype={x.dtype},", f"device={x.device!r}{',' if x.requires_grad else ')'}"
+    for detail in details + ["requires_grad=True)"] * x.requires_grad:
         fits = len(text.rpartition("\n")[2]) + len(detail) < width
         text += f" {detail}" if fits else f"\n{' ' * len(_PREFIX)}{detail}"
     return text

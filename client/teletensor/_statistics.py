@@ -8,6 +8,7 @@ from teletensor_proto.errors import ArgumentError
 from teletensor_proto.ops import params
 
 from . import _dtypes
+from ._autograd.history import with_derivative
 from ._composite import along, axes_of, axis_of, composite
 from ._creation import asarray, full
 from ._elementwise import exp, isfinite, log, sqrt, square, where
@@ -27,6 +28,12 @@ def squared_magnitude(x: Tensor) -> Tensor:
     return square(x.real) + square(x.imag) if x.dtype.kind == "c" else square(x)
 
 
+@with_derivative(lambda grad, out: where(out == 0, 0, grad) / where(out == 0, 1, out * 2))
+def root(squares: Tensor) -> Tensor:
+    """The square root that ends a norm. At 0 its gradient is 0, as in PyTorch, and not NaN."""
+    return sqrt(squares)
+
+
 def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
     freedom = math.prod(x.shape[at] for at in axes_of(x, axis)) - params.NUMBER.parse(correction)
     centre = x.astype(floating_dtypes(x)[0], copy=False).mean(axis, keepdims=True)
@@ -42,7 +49,7 @@ def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: b
 @composite
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The standard deviation: the square root of `var`."""
-    return sqrt(_variance(x, axis, correction, keepdims)).astype(dtypes.real_dtype(floating_dtypes(x)[1]), copy=False)
+    return root(_variance(x, axis, correction, keepdims)).astype(dtypes.real_dtype(floating_dtypes(x)[1]), copy=False)
 
 
 @composite
@@ -50,7 +57,7 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     """`log(sum(exp(x)))`, without overflow on the way."""
     dtypes.ORDERED.require(x.dtype)
     wide, result = floating_dtypes(x)
-    peak = x.max(axis, keepdims=True).astype(wide, copy=False) if x.size else full((), 0, dtype=wide)
+    peak = x.detach().max(axis, keepdims=True).astype(wide, copy=False) if x.size else full((), 0, dtype=wide)
     peak = where(isfinite(peak), peak, 0)
     total = (log(exp(x - peak).sum(axis, keepdims=True)) + peak).astype(result, copy=False)
     return total if keepdims else total.squeeze(axes_of(x, axis))

@@ -1,6 +1,7 @@
 """What a program can ask and change about a tensor's layout and the storage behind it."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from . import _creation, _dispatch, _tensor
 from ._request import Request
 
 if TYPE_CHECKING:
+    from ._autograd.tape import Edge, Saved
     from ._tensor import Tensor
 
 # Whether two layouts meet is a knapsack problem. This is a fraction of a second, and far more than slices need.
@@ -25,10 +27,14 @@ _serials = itertools.count(1)
 class Storage:
     """The client's record of one storage, which all its views share."""
 
-    __slots__ = ("nbytes", "serial", "views")
+    __slots__ = ("edge", "saved", "serial", "spec", "views")
 
-    def __init__(self, nbytes: int, first_id: int) -> None:
-        self.nbytes = nbytes
+    def __init__(self, spec: Spec, first_id: int) -> None:
+        # A layout that fills it, and where its contents in that layout stand in the graph of gradients.
+        self.spec = spec
+        self.edge: Edge | None = None
+        # What that graph has saved of it, by tensor id.
+        self.saved: weakref.WeakValueDictionary[int, Saved] | None = None
         self.serial = next(_serials)
         # Ids and not a count, since adding and discarding are atomic, as a finalizer needs.
         self.views = {first_id}
@@ -37,7 +43,8 @@ class Storage:
 def storage_of(x: "Tensor") -> Storage:
     """A tensor gets a record only when it is needed. Until then it is its storage's only view, and fills it."""
     if x._storage is None:
-        x._storage = Storage(x._spec.nbytes, x._id)
+        x._storage = Storage(x._spec, x._id)
+        x._storage.edge = x._edge if x._link is x._edge else None
     return x._storage
 
 
@@ -96,7 +103,7 @@ def as_strided(
     x = _creation.asarray(x)
     layout = {"shape": shape, "strides": strides, "storage_offset": storage_offset}
     try:
-        manipulation.AS_STRIDED.infer((x._spec,), layout, x.device).outputs[0].require_within(storage_of(x).nbytes)
+        manipulation.AS_STRIDED.infer((x._spec,), layout, x.device).outputs[0].require_within(storage_of(x).spec.nbytes)
     except TeletensorError as error:
         error.op = manipulation.AS_STRIDED.name
         raise
@@ -105,6 +112,8 @@ def as_strided(
 
 def _resized_spec(x: "Tensor", shape: int | Sequence[int], strides: Sequence[int] | None) -> Spec:
     x._queue.require_open()
+    if x.requires_grad:
+        raise ArgumentError("cannot resize a tensor that requires gradients")
     if others := len(storage_of(x).views) - 1:
         raise ArgumentError(f"its storage has {others} other view{'s' * (others > 1)}; free those, or clone it first")
     spec = dense(params.integers(shape), x.dtype, x.device)
@@ -127,8 +136,13 @@ def resize(x: "Tensor", shape: int | Sequence[int], strides: Sequence[int] | Non
         added = _creation.tensor_from(blank, x.dtype, x._place)
         flat = _dispatch.apply(manipulation.CONCAT, flat, as_strided(added, spec.extent - x.size, 0))
     resized = as_strided(flat, spec.shape, spec.strides)
-    for field in ("_id", "_spec", "_storage"):
+    take_over(x, resized)
+
+
+def take_over(x: "Tensor", source: "Tensor") -> None:
+    """Make `x` the tensor that `source` is, and free what it was."""
+    for field in ("_id", "_spec", "_storage", "_owner", "_edge", "_link"):
         old = getattr(x, field)
-        setattr(x, field, getattr(resized, field))
-        setattr(resized, field, old)
-    resized.free()
+        setattr(x, field, getattr(source, field))
+        setattr(source, field, old)
+    source.free()

@@ -15,6 +15,8 @@ from teletensor_proto.layout import Spec
 from teletensor_proto.ops import Op, elementwise, linalg, manipulation
 
 from . import _dispatch, _dtypes, _indexing, _pickling, _placement, _printing, _storage, _transfer
+from ._autograd.methods import Gradients
+from ._autograd.tape import APART
 from ._methods import Methods
 from ._queue import OpQueue
 from ._session import Place
@@ -77,26 +79,29 @@ def compare(op: Op, x1: Operand, x2: Operand) -> "Tensor":
     return _dispatch.apply(op, comparable(x1, x2), comparable(x2, x1))
 
 
-class Tensor(Methods):
+class Tensor(Methods, Gradients):
     """An array that lives on a server. Make one with `asarray` or another creation function.
 
     Ops on it are queued and return at once, with the result's shape and dtype known. Only fetching values waits.
     """
 
-    __slots__ = ("__weakref__", "_id", "_queue", "_spec", "_storage")
+    __slots__ = ("__weakref__", "_edge", "_grad", "_id", "_link", "_owner", "_queue", "_spec", "_storage")
 
     _queue: OpQueue
     _id: int
     _spec: Spec
     _storage: "_storage.Storage | None"
+    # The object that frees the handle in this one's place, once the graph of gradients has saved its value.
+    _owner: "Tensor | None"
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         raise DTypeError("make a tensor with tt.asarray(data), or another creation function")
 
     def __del__(self) -> None:
-        self._queue.entries.append(self._id)
-        if self._storage is not None:
-            self._storage.views.discard(self._id)
+        if self._owner is None:
+            self._queue.entries.append(self._id)
+            if self._storage is not None:
+                self._storage.views.discard(self._id)
 
     @property
     def _place(self) -> Place:
@@ -181,7 +186,10 @@ class Tensor(Methods):
         """A view of the same bits as another dtype. If their sizes differ, the last axis changes its length."""
         if isinstance(dtype, int | tuple | list):
             raise DTypeError("takes a dtype; for another shape use reshape", "view")
-        return _dispatch.apply(manipulation.VIEW, self, dtype=_dtypes.resolve(dtype))
+        view = _dispatch.apply(manipulation.VIEW, self, dtype=_dtypes.resolve(dtype))
+        if view.dtype != self.dtype:
+            view._link = APART
+        return view
 
     def data_ptr(self) -> int:
         """An opaque number that is equal for views that start at the same place in one storage."""
@@ -209,9 +217,11 @@ class Tensor(Methods):
     def free(self) -> None:
         """Free it now, instead of when the last reference goes. Its views and queued ops are not affected."""
         queue, self._queue = self._queue, _FREED
-        queue.entries.append(self._id)
-        if self._storage is not None:
-            self._storage.views.discard(self._id)
+        if self._owner is None:
+            queue.entries.append(self._id)
+            if self._storage is not None:
+                self._storage.views.discard(self._id)
+        self._storage = self._owner = self._edge = self._link = self._grad = None
 
     def into_data(self, out: HostArray | None = None) -> HostArray:
         """Wait for the values, and return them in a new NumPy array, or in `out`. The tensor stays usable.
@@ -289,10 +299,12 @@ class Tensor(Methods):
         return format(self.item(), specification) if specification else repr(self)
 
     def __copy__(self) -> "Tensor":
-        return self.clone()
+        return self.__deepcopy__({})
 
     def __deepcopy__(self, memo: object) -> "Tensor":
-        return self.clone()
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        copy.__class__ = type(self)
+        return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _pickling.reduced(self)
@@ -340,5 +352,5 @@ def new_tensor(queue: OpQueue, spec: Spec) -> Tensor:
     tensor._queue = queue
     tensor._id = tensor_id
     tensor._spec = spec
-    tensor._storage = None
+    tensor._storage = tensor._owner = tensor._edge = tensor._link = tensor._grad = None
     return tensor

@@ -21,7 +21,7 @@ from teletensor_proto.ops import random as ops
 
 from . import _dtypes
 from ._composite import axis_of, composite
-from ._creation import asarray
+from ._creation import as_leaf, asarray
 from ._dispatch import apply
 from ._dtypes import DTypeLike
 from ._elementwise import minimum, nextafter, where
@@ -75,6 +75,7 @@ def uniform(
     *,
     dtype: DTypeLike | None = None,
     device: str | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Uniform values from `low` up to, but without, `high`; NaN where tensors give these in the wrong order."""
     shape, target, (start, stop) = _parameters(size, dtype, low, high)
@@ -86,14 +87,14 @@ def uniform(
     if ordered is False:
         raise ArgumentError(f"low must not be more than high, but they are {low} and {high}")
     if ordered is True and (start, stop) == (0, 1):
-        return _draw(ops.UNIFORM, shape=shape, dtype=target)
+        return as_leaf(_draw(ops.UNIFORM, shape=shape, dtype=target), requires_grad)
     fractions = _draw(ops.UNIFORM, shape=shape, dtype=dtypes.widened(target))
     # In halves, because the distance between the bounds could overflow.
     values: Tensor = (fractions * (stop / 2 - start / 2) + start / 2) * 2
     # Rounding could reach the upper end.
     last = nextafter(asarray(stop, dtype=target), asarray(start, dtype=target))
     values = minimum(values.astype(target, copy=False), last)
-    return values if ordered is True else where(ordered, values, math.nan)
+    return as_leaf(values if ordered is True else where(ordered, values, math.nan), requires_grad)
 
 
 @composite
@@ -104,15 +105,16 @@ def normal(
     *,
     dtype: DTypeLike | None = None,
     device: str | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Normal values with the mean `loc` and the standard deviation `scale`."""
     shape, target, (mean, deviation) = _parameters(size, dtype, loc, scale)
     if isinstance(deviation, float) and deviation < 0:
         raise ArgumentError(f"the scale cannot be negative, but is {scale}")
     if isinstance(mean, float) and isinstance(deviation, float) and (mean, deviation) == (0, 1):
-        return _draw(ops.NORMAL, shape=shape, dtype=target)
+        return as_leaf(_draw(ops.NORMAL, shape=shape, dtype=target), requires_grad)
     values: Tensor = _draw(ops.NORMAL, shape=shape, dtype=dtypes.widened(target)) * deviation + mean
-    return values.astype(target, copy=False)
+    return as_leaf(values.astype(target, copy=False), requires_grad)
 
 
 @composite

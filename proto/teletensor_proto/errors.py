@@ -74,6 +74,16 @@ class ExchangeError(TeletensorError, BufferError):
     code = "invalid_argument"
 
 
+class GradientError(TeletensorError, RuntimeError):
+    """A gradient cannot be given, or could not be right. Only a client raises this."""
+
+    code = "invalid_argument"
+
+
+class StateError(ArgumentError, RuntimeError):
+    """A saved state does not fit, or calls came in the wrong order. Only a client raises this."""
+
+
 class UnknownOpError(TeletensorError, ValueError):
     code = "unknown_op"
 

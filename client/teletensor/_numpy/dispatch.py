@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from teletensor_proto import dtypes
-from teletensor_proto.errors import ArgumentError, DTypeError
+from teletensor_proto.errors import ArgumentError, DTypeError, GradientError
 
+from .._autograd.history import any_recorded
 from .._composite import beside
 from .._elementwise import where
 from .._indexing import add_at
@@ -32,6 +33,10 @@ def _on_host(name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs
     tensors = _tensors(args, kwargs)
     if not tensors:
         return NotImplemented
+    if any_recorded(tensors):
+        raise GradientError(
+            "runs in NumPy on a download, where no gradient can follow; detach() first", f"numpy.{name}"
+        )
     arrays = dict(zip(map(id, tensors), download(tensors), strict=True))
     for array in arrays.values():
         array.flags.writeable = False

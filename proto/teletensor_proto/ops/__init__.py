@@ -1,6 +1,6 @@
 """The op table, a file for each family. Importing a family enters its ops in `OPS`."""
 
-from . import creation, elementwise, fft, indexing, linalg, manipulation, nn, objects, random, reduction, sorting
+from . import creation, elementwise, fft, indexing, linalg, manipulation, nn, objects, optim, random, reduction, sorting
 from .table import OPS, Call, Effect, IndexLimit, Op, Operand, find_op
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "manipulation",
     "nn",
     "objects",
+    "optim",
     "random",
     "reduction",
     "sorting",

@@ -2,7 +2,7 @@
 
 import difflib
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,6 +29,7 @@ class Effect(enum.Enum):
     CLONE = "clone"  # shares the first operand's buffer until either side is written
     ASSIGN = "assign"  # copies the second operand over the first, and may end a fused run
     WRITE = "write"  # changes the first operand with a kernel of its own
+    UPDATE = "update"  # changes many operands, all of them or none
 
 
 class IndexLimit(NamedTuple):
@@ -73,8 +74,10 @@ class Op:
     operands: tuple[str, ...]
     rule: Callable[..., Call]
     params: Mapping[str, Param] = field(default_factory=dict)
-    # Whether the op changes its first operand.
+    # Whether the op changes operands.
     writes: bool = False
+    # For an op that writes: the positions that it writes to, given how many operands there are.
+    written: Callable[[int], Sequence[int]] = lambda count: (0,)
     results: int = 1
     # Whether the result is on the device that the argument `device` names, wherever the operand is.
     moves: bool = False

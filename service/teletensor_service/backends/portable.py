@@ -1,7 +1,8 @@
-"""Kernels that are only copies between views, written once for every backend."""
+"""Kernels that are only copies between views or fused graphs, written once for every backend."""
 
 import numpy as np
 
+from . import optimizers
 from .interface import Array, Backend, Kernel, Scratch
 
 
@@ -37,6 +38,7 @@ def _embedding(backend: Backend, scratch: Scratch, out: Array, ids: Array, weigh
 
 
 KERNELS: dict[str, Kernel] = {
+    **optimizers.KERNELS,
     "constant": _constant,
     "full": _assign,
     "assign": _assign,

@@ -22,7 +22,7 @@ from .indices import check_indices
 from .marks import Check, Failure, InheritedError, Marks, Origin, merged, require_passed
 from .memory import Pool
 from .planner import Planner, Plans
-from .storage import Handle, HandleTable, Operand, Storage, inherited_checks
+from .storage import Handle, HandleTable, Operand, Storage, inherited_checks, require_apart
 
 # Nothing can interrupt a kernel, so one that would hold the device for longer than this is refused.
 _LONGEST_OP_SECONDS = 3600
@@ -41,8 +41,10 @@ def _scalar_array(value: Scalar, dtype: DType) -> HostArray:
         return np.array(dtypes.as_float(int(value.real)), dtype)  # bfloat16 takes no integer beyond 63 bits
 
 
-def _is_large_and_shared(target: Handle) -> bool:
+def _is_large_and_shared(target: Operand) -> bool:
     """Then even a write of one element copies it all."""
+    if not isinstance(target, Handle):
+        return False
     buffer = target.storage.buffer
     return buffer is not None and buffer.owners > 1 and buffer.nbytes >= _QUICK_WORK
 
@@ -140,6 +142,9 @@ class Interpreter:
         if planner.run and (call.on_objects or not planner.admits(planner.run, call, operands)):
             planner.close()
         origin = Origin(name, site if type(site) is int else None)
+        if call.effect is Effect.UPDATE:
+            self._update(call, operands, op.written(len(operands)))
+            return
         checks = inherited_checks(operands, operands[0] if op.writes else None)
         if call.index_limits:
             checks = merged((*checks, *check_indices(self.table, call, operands, origin)))
@@ -268,6 +273,15 @@ class Interpreter:
             with self.table.writing(target, replaces=call.effect is Effect.ASSIGN) as written:
                 self._launch(call, [written, *arrays])
 
+    def _update(self, call: Call, operands: list[Any], written: Sequence[int]) -> None:
+        require_passed(inherited_checks(operands))
+        require_apart(operands, written)
+        for at in written:
+            if type(operands[at]) is Handle:
+                with self.table.writing(operands[at], replaces=False):
+                    pass  # it now has a buffer of its own, and still its old values
+        self._launch(call, [each.array() if type(each) is Handle else each for each in operands])
+
     def _write_objects(self, call: Call, operands: list[Any], origin: Origin) -> None:
         target, value, *indices = operands
         if not target.spec.size or (call.effect is Effect.WRITE and not call.index_limits):
@@ -334,7 +348,9 @@ class Interpreter:
         fresh = {output for output in outputs if output > 0 and output not in table.handles}
         for output in fresh:
             self.mark(output, failure)
-        if op and op.writes and references and type(references[0]) is int:
-            table.fail_write(table.handles.get(references[0]), failure)
+        targets = [references[at] for at in op.written(len(references))] if op and op.writes and references else []
+        if targets := [target for target in targets if type(target) is int]:
+            for target in targets:
+                table.fail_write(table.handles.get(target), failure)
         elif not fresh or len(fresh) < len(outputs):
             table.fail_write(None, failure)

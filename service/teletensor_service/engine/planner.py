@@ -53,7 +53,7 @@ class Planner:
 
     def admits(self, run: Run, call: Call, operands: list[Operand]) -> bool:
         """Can this op join the open run, or be executed while the run stays open?"""
-        if run.ended or call.effect is Effect.WRITE:
+        if run.ended or call.effect in (Effect.WRITE, Effect.UPDATE):
             return False
         pending = [each for each in operands if isinstance(each, Handle) and each.storage.node is not None]
         if not all(map(run.computes, pending)):

@@ -5,11 +5,12 @@ Who may overwrite what follows from those two counts, never from the interpreter
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from teletensor_proto.dtypes import UINT8
-from teletensor_proto.errors import NotFoundError, shown
+from teletensor_proto.errors import ArgumentError, NotFoundError, shown
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Spec, dense
 
@@ -88,6 +89,22 @@ def inherited_checks(operands: Iterable[object], target: Handle | None = None) -
             operand.storage.marks = None
         checks += marks.checks
     return merged(checks)
+
+
+def require_apart(operands: Sequence[object], written: Iterable[int]) -> None:
+    """Refuse operands of which one is written and may overlap another."""
+    targets = set(written)
+    ranges = sorted(
+        (id(each.storage), *each.spec.byte_range(), at in targets)
+        for at, each in enumerate(operands)
+        if isinstance(each, Handle) and each.spec.size
+    )
+    for _, on_one_storage in itertools.groupby(ranges, lambda entry: entry[0]):
+        any_end = written_end = 0
+        for _, start, stop, is_written in on_one_storage:
+            if start < (any_end if is_written else written_end):
+                raise ArgumentError("a tensor that is written overlaps another operand; give each its own memory")
+            any_end, written_end = max(any_end, stop), max(written_end, stop * is_written)
 
 
 class HandleTable:

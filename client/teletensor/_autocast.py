@@ -1,0 +1,57 @@
+"""Mixed precision: matrix products in half precision, and what needs range or accumulates in float32."""
+
+from typing import TYPE_CHECKING, Any
+
+from teletensor_proto import dtypes
+from teletensor_proto.dtypes import DType
+from teletensor_proto.errors import DTypeError
+from teletensor_proto.ops import Op, params
+
+from . import _dtypes, _modes, _tensor
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+_IN_HALF = {"matmul"}
+_IN_SINGLE = {
+    *("softmax", "layer_norm", "sum", "prod", "mean", "cumulative_sum", "cumulative_prod"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "square", "reciprocal", "sinh", "cosh", "tan"),
+    *("solve", "inv", "cholesky", "det", "slogdet", "qr", "svd", "svdvals", "eigh", "eigvalsh", "eig", "eigvals"),
+}
+
+
+def autocast(dtype: "_dtypes.DTypeLike", enabled: bool = True) -> _modes.Mode:
+    """A context manager or decorator in which matrix products run in float16 or bfloat16. It nests."""
+    try:
+        half = _dtypes.resolve(dtype)
+    except DTypeError:
+        half = dtypes.BOOL
+    if params.FLAG.parse(enabled) and not dtypes.is_half(half):
+        raise DTypeError(f"takes tt.float16 or tt.bfloat16, and no device, but got {dtype!r}", "autocast")
+    _modes.in_use = True
+    return _modes.Mode(_modes.autocast_dtype, half if enabled else None)
+
+
+def lowered(x: Any) -> Any:
+    """An operand of a matrix product as autocast has it. Double precision is left alone."""
+    half = _modes.autocast_dtype.get()[0]
+    if half is not None and isinstance(x, _tensor.Tensor) and (x.dtype == dtypes.FLOAT32 or dtypes.is_half(x.dtype)):
+        return x.astype(half, copy=False)
+    return x
+
+
+def raised_dtype(dtype: DType) -> DType:
+    return dtype if _modes.autocast_dtype.get()[0] is None else dtypes.widened(dtype)
+
+
+def raised(x: "Tensor") -> "Tensor":
+    """An operand that autocast keeps out of half precision."""
+    return x.astype(raised_dtype(x.dtype), copy=False) if isinstance(x, _tensor.Tensor) else x
+
+
+def operands_for(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    if _modes.autocast_dtype.get()[0] is None:
+        return operands
+    if op.name in _IN_HALF:
+        return tuple(map(lowered, operands))
+    return tuple(map(raised, operands)) if op.name in _IN_SINGLE else operands

@@ -1,0 +1,204 @@
+"""The walk from results back to leaves. It only queues ops, and lets go of each saved value after its last use."""
+
+import heapq
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+from teletensor_proto.errors import ArgumentError, DTypeError, GradientError, shown
+from teletensor_proto.layout import Spec
+
+from .. import _modes
+from .._creation import tensor_from
+from .._session import pinned_place
+from .._tensor import Operand, Tensor
+from .history import edge_of
+from .tape import Edge, Leaf, Node, Saved
+
+Tensors: TypeAlias = Tensor | Sequence[Tensor]
+
+_accumulating = threading.Lock()
+
+
+def _fitted(grad: Tensor, spec: Spec) -> Tensor:
+    """Undo broadcasting and promotion."""
+    if grad.shape != spec.shape:
+        added = grad.ndim - len(spec.shape)
+        axes = (*range(added), *(at for at, n in enumerate(spec.shape, added) if n != grad.shape[at]))
+        grad = grad.sum(axes).reshape(spec.shape)
+    return grad if grad.dtype == spec.dtype else grad.astype(spec.dtype)
+
+
+def _needed(roots: Sequence[Edge], goals: Collection[Node] | None) -> tuple[set[Node], set[Node]]:
+    """The nodes that get a gradient, and those of them that pass it on. Checked before any op is queued."""
+    reached, unvisited = {node for node, _ in roots}, list({node for node, _ in roots})
+    while unvisited:
+        for each in unvisited.pop().inputs:
+            if each.edge[0] not in reached:
+                reached.add(each.edge[0])
+                unvisited.append(each.edge[0])
+    receiving, passing = set(), set()
+    for node in sorted(reached, key=lambda node: node.age):
+        if any(each.edge[0] in receiving for each in node.inputs):
+            node.require_usable()
+            passing.add(node)
+        if node in passing or (isinstance(node, Leaf) if goals is None else node in goals):
+            receiving.add(node)
+    return receiving, passing
+
+
+def _unpacked(node: Node, name: str, value: Any, create_graph: bool) -> Any:
+    def edge(at: int) -> "Edge | None":
+        return None if not create_graph else (node, at) if name == "out" else node.sources.get(name)
+
+    if type(value) is list:
+        return [each.unpack(edge(at)) if isinstance(each, Saved) else each for at, each in enumerate(value)]
+    return value.unpack(edge(0)) if isinstance(value, Saved) else value
+
+
+def _holds_tensors(value: Any) -> bool:
+    return isinstance(value, Saved) or (type(value) is list and any(isinstance(each, Saved) for each in value))
+
+
+class _Walk:
+    def __init__(self, retain_graph: bool | None, create_graph: bool, arrive: Callable[[Edge, Tensor], None]) -> None:
+        self._retain = create_graph if retain_graph is None else retain_graph
+        self._create = create_graph
+        self._arrive = arrive
+        self._pending: dict[Node, list[Tensor | None]] = {}
+        self._youngest_first: list[tuple[int, Node]] = []
+
+    def run(self, roots: Sequence[tuple[Edge, Tensor]], goals: Collection[Node] | None) -> None:
+        receiving, passing = _needed([edge for edge, _ in roots], goals)
+        token = pinned_place.set(None)
+        try:
+            with _modes.Mode(_modes.recording, self._create), _modes.Mode(_modes.autocast_dtype, None):
+                for edge, grad in roots:
+                    self._send(edge, grad)
+                while self._youngest_first:
+                    node = heapq.heappop(self._youngest_first)[1]
+                    if goals is not None and node in goals:
+                        self._deliver(node)
+                    if node in passing:
+                        self._pass_on(node, receiving)
+                    self._pending.pop(node, None)
+        finally:
+            pinned_place.reset(token)
+
+    def _deliver(self, node: Node) -> None:
+        for at, grad in enumerate(self._pending[node]):
+            if grad is not None:
+                self._arrive((node, at), grad)
+
+    def _send(self, edge: Edge, grad: Tensor) -> None:
+        node, at = edge
+        if isinstance(node, Leaf):
+            self._arrive(edge, grad)
+            return
+        if node not in self._pending:
+            self._pending[node] = [None] * node.results
+            heapq.heappush(self._youngest_first, (-node.age, node))
+        earlier = self._pending[node][at]
+        self._pending[node][at] = grad if earlier is None else earlier + grad
+
+    def _pass_on(self, node: Node, receiving: Collection[Node]) -> None:
+        node.require_usable()
+        grads, kept = self._pending.pop(node), node.values or {}
+        pinned_place.set(next(each for each in grads if each is not None)._place)
+        values = {name: _unpacked(node, name, value, self._create) for name, value in kept.items()}
+        if not self._retain and any(map(_holds_tensors, kept.values())):
+            node.values = None
+        del kept
+        for edge, spec, at, (function, needs) in node.inputs:
+            if edge[0] in receiving:
+                values["spec"], values["at"] = spec, at
+                grad = function(grads[0] if node.results == 1 else grads, *[values[name] for name in needs])
+                if grad is not None:
+                    self._send(edge, _fitted(grad, spec))
+
+
+def _root(caller: str, output: Tensor, gradient: "Operand | None") -> tuple[Edge, Tensor]:
+    output._queue.require_open()
+    if (edge := edge_of(output)) is None:
+        advice = "was it computed inside no_grad, or from no tensor with requires_grad=True?"
+        raise GradientError(f"the tensor does not require gradients; {advice}", caller)
+    if gradient is None:
+        if output.size != 1:
+            raise GradientError(f"a result of shape {output.shape} needs a gradient of that shape, or a sum()", caller)
+        return edge, tensor_from(1, output.dtype, output._place).reshape(output.shape)
+    given = tensor_from(gradient, output.dtype, output._place).to(output.device)
+    if given.shape != output.shape:
+        raise ArgumentError(f"the gradient has shape {given.shape}, but the result has {output.shape}", caller)
+    return edge, given
+
+
+def _total(earlier: Tensor | None, grad: Tensor) -> Tensor:
+    """A gradient may be a view, or be shared with another operand, so the first is cloned."""
+    return grad.clone() if earlier is None else earlier + grad
+
+
+def _accumulate(edge: Edge, grad: Tensor) -> None:
+    leaf = edge[0].tensor() if isinstance(edge[0], Leaf) else None
+    if leaf is not None and leaf._edge is not None and leaf.is_valid:
+        # Not in place: a sum that fails must stay marked, or a later step would take a part for the whole.
+        with _accumulating:
+            leaf._grad = _total(leaf._grad, grad.to(leaf.device, leaf.dtype))
+
+
+def backward(output: Tensor, gradient: "Operand | None", retain_graph: bool | None, create_graph: bool) -> None:
+    _Walk(retain_graph, create_graph, _accumulate).run([_root("backward", output, gradient)], None)
+
+
+def _tensors(values: Tensors) -> list[Tensor]:
+    listed = [values] if isinstance(values, Tensor) else list(values)
+    for value in listed:
+        if not isinstance(value, Tensor):
+            raise DTypeError(f"takes tensors, not {shown(value)}", "grad")
+    return listed
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    grad_outputs: "Tensor | Sequence[Tensor | None] | None" = None,
+    allow_unused: bool = False,
+) -> tuple[Any, ...]:
+    """A tuple with the gradient of the outputs for each input. No `.grad` changes.
+
+    With `create_graph` the gradients can be differentiated again. An output of more than one element needs its
+    entry in `grad_outputs`. An input that the outputs do not depend on is an error, or with `allow_unused` gives None.
+    """
+    if not isinstance(retain_graph, bool | None):
+        raise DTypeError("the third argument is retain_graph; give grad_outputs by keyword", "grad")
+    results = _tensors(outputs)
+    if isinstance(outputs, Tensor) and not (
+        isinstance(grad_outputs, list | tuple) and _is_list_of_tensors(grad_outputs)
+    ):
+        seeds: Sequence[Any] = [grad_outputs]
+    else:
+        seeds = [None] * len(results) if grad_outputs is None else list(grad_outputs)
+    if len(seeds) != len(results):
+        raise ArgumentError(f"there are {len(results)} outputs, but {len(seeds)} grad_outputs", "grad")
+    roots = [_root("grad", result, seed) for result, seed in zip(results, seeds, strict=True)]
+    edges = [edge_of(x) for x in _tensors(inputs)]
+    if None in edges:
+        raise GradientError(f"input {edges.index(None)} does not require gradients", "grad")
+    found: dict[Edge | None, Tensor | None] = dict.fromkeys(edges)
+
+    def arrive(edge: Edge, gradient: Tensor) -> None:
+        if edge in found:
+            found[edge] = _total(found[edge], gradient)
+
+    _Walk(retain_graph, create_graph, arrive).run(roots, {edge[0] for edge in edges if edge})
+    gradients = tuple(found[edge] for edge in edges)
+    for number, gradient in enumerate(gradients):
+        if gradient is None and not allow_unused:
+            raise GradientError(f"the outputs do not depend on input {number}; give allow_unused=True for None", "grad")
+    return gradients
+
+
+def _is_list_of_tensors(values: Sequence[Any]) -> bool:
+    return all(value is None or isinstance(value, Tensor) for value in values)

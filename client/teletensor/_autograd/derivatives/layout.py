@@ -1,0 +1,132 @@
+"""Derivatives of the ops that move elements: views, joins, gathers and writes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import teletensor as tt
+from teletensor_proto.layout import Spec, broadcast_shapes, normalize_axes
+from teletensor_proto.ops import Op, creation, indexing, manipulation, sorting
+
+from ..._composite import along
+from ..._dispatch import apply, apply_write
+from ..._gathering import grid_along
+from ..._tensor import Tensor
+from ..history import BETWEEN_LAYOUTS
+from ..tape import Partial, derivative, partials
+from .elementwise import same
+
+
+def _zeros(grad: Tensor, spec: Spec) -> Tensor:
+    return tt.zeros(spec.shape, dtype=grad.dtype)
+
+
+def _written_through(grad: Tensor, spec: Spec, op: Op, **attrs: Any) -> Tensor:
+    """Zeros, but for the view that `op` gives."""
+    whole = _zeros(grad, spec)
+    apply_write(indexing.ASSIGN, apply(op, whole, **attrs), grad)
+    return whole
+
+
+def _slice(grad: Tensor, spec: Spec, key: Sequence[Any]) -> Tensor:
+    reverses = any(isinstance(item, tuple) and (item[2] or 1) < 0 for item in key)
+    if grad.size == spec.size and not reverses:
+        return grad.reshape(spec.shape)
+    return _written_through(grad, spec, indexing.SLICE, key=key)
+
+
+def _permute_dims(grad: Tensor, axes: Sequence[int]) -> Tensor:
+    order = normalize_axes(axes, grad.ndim)
+    return tt.permute_dims(grad, [order.index(axis) for axis in range(grad.ndim)])
+
+
+def _concat(grad: Tensor, specs: list[Spec], at: int, axis: int | None) -> Tensor:
+    lengths = [spec.size if axis is None else spec.shape[axis] for spec in specs[: at + 1]]
+    return grad.narrow(axis or 0, sum(lengths[:-1]), sum(lengths)).reshape(specs[at].shape)
+
+
+def _scattered(grad: Tensor, spec: Spec, indices: Sequence[Tensor], axis: int) -> Tensor:
+    whole = _zeros(grad, spec)
+    apply_write(indexing.INDEX_ADD, whole, grad, *indices, axis=axis)
+    return whole
+
+
+def _unsorted(grad: Tensor, spec: Spec, positions: Tensor, axis: int) -> Tensor:
+    return _scattered(grad, spec, grid_along(grad, positions, axis, spec.shape), 0)
+
+
+def _overwritten_target(grad: Tensor, indices: list[Tensor], axis: int) -> Tensor:
+    kept = grad.clone()
+    apply_write(indexing.INDEX_ASSIGN, kept, 0, *indices, axis=axis)
+    return kept
+
+
+def _gathered(grad: Tensor, indices: list[Tensor], axis: int) -> Tensor:
+    return apply(indexing.INDEX, grad, *indices, axis=axis)
+
+
+def _overwriting_value(grad: Tensor, indices: list[Tensor], axis: int) -> Tensor:
+    """Of the values for a place that is named twice, only the last was kept."""
+    points = broadcast_shapes(*(index.shape for index in indices))
+    turns = tt.arange(math.prod(points)).reshape(points)
+    last_turns = tt.empty(grad.shape[axis : axis + len(indices)], dtype=turns.dtype)
+    apply_write(indexing.INDEX_ASSIGN, last_turns, turns, *indices)
+    was_kept = _gathered(last_turns, indices, 0) == turns
+    return tt.where(was_kept[..., *(None,) * (grad.ndim - axis - len(indices))], _gathered(grad, indices, axis), 0)
+
+
+def _strided(whole: Tensor, view: Spec) -> Tensor:
+    return tt.as_strided(whole, view.shape, view.strides, view.offset)
+
+
+def _spread(grad: Tensor, view: Spec, whole: Spec) -> Tensor:
+    """From a view to the storage that it shows."""
+    if view.contiguous and view.size == whole.size:
+        return grad.reshape(whole.shape)
+    if view.repeats_elements():
+        flat = whole.view((whole.size,), (1,), 0)
+        return _scattered(grad, flat, [_strided(tt.arange(whole.size), view)], 0).reshape(whole.shape)
+    spread = _zeros(grad, whole)
+    _strided(spread, view)[...] = grad
+    return spread
+
+
+def _cleared(grad: Tensor, view: Spec) -> Tensor:
+    """From a storage after a write to the storage before it."""
+    kept = grad.clone()
+    _strided(kept, view)[...] = 0
+    return kept
+
+
+def _picked(grad: Tensor, view: Spec) -> Tensor:
+    """From a storage after a write to what was written. A copy, so as not to keep the whole alive."""
+    return _strided(grad.clone(), view).clone()
+
+
+_BETWEEN: dict[str, Callable[..., Tensor]] = {"spread": _spread, "cleared": _cleared, "picked": _picked}
+BETWEEN_LAYOUTS.update(zip(_BETWEEN, cast(list[Partial], partials(*_BETWEEN.values())), strict=True))
+
+for _op in (manipulation.BROADCAST_TO, manipulation.CLONE, manipulation.VIEW, creation.FULL):
+    derivative(_op, same)
+derivative(manipulation.RESHAPE, lambda grad, spec: grad.reshape(spec.shape))
+derivative(manipulation.PERMUTE_DIMS, _permute_dims)
+derivative(
+    manipulation.DIAGONAL, lambda grad, spec, offset: _written_through(grad, spec, manipulation.DIAGONAL, offset=offset)
+)
+derivative(manipulation.TO_DEVICE, lambda grad, spec: grad.to(spec.device, spec.dtype))
+derivative(manipulation.CONCAT, _concat)
+derivative(manipulation.STACK, lambda grad, at, axis: grad[along(axis, at)])
+derivative(indexing.SLICE, _slice)
+derivative(indexing.INDEX, _scattered, None)
+derivative(indexing.TAKE, lambda grad, spec, indices, axis: _scattered(grad, spec, [indices], axis), None)
+derivative(indexing.EMBEDDING, None, lambda grad, spec, ids: _scattered(grad, spec, [ids], 0))
+derivative(indexing.ASSIGN, lambda grad: tt.zeros_like(grad), same)
+derivative(indexing.INDEX_ASSIGN, _overwritten_target, _overwriting_value, None)
+derivative(indexing.INDEX_ADD, same, _gathered, None)
+derivative(
+    sorting.SORT,
+    lambda grad, spec, x, axis, descending: _unsorted(
+        grad, spec, tt.argsort(x, axis=axis, descending=descending), axis
+    ),
+)
+derivative(sorting.TOPK, lambda grads, spec, out, axis: _unsorted(grads[0], spec, out[1].detach(), axis))

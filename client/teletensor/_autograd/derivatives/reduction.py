@@ -1,0 +1,104 @@
+"""Derivatives of reductions, scans, and the ops that work on whole rows."""
+
+import math
+
+import teletensor as tt
+from teletensor_proto import dtypes
+from teletensor_proto.layout import Shape, Spec
+from teletensor_proto.ops import nn, reduction
+
+from ..._composite import along
+from ..._tensor import Tensor
+from ..tape import derivative
+from .elementwise import same
+
+
+def _kept(reduced: Tensor, spec: Spec, axes: Shape) -> Tensor:
+    """With the reduced axes back, of length 1."""
+    return reduced.reshape([1 if axis in axes else length for axis, length in enumerate(spec.shape)])
+
+
+def _sum(grad: Tensor, spec: Spec, axes: Shape) -> Tensor:
+    return tt.broadcast_to(_kept(grad, spec, axes).astype(spec.dtype, copy=False), spec.shape)
+
+
+def _mean(grad: Tensor, spec: Spec, axes: Shape) -> Tensor:
+    return _sum(_wide(grad) / math.prod(spec.shape[axis] for axis in axes), spec, axes)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.astype(dtypes.widened(x.dtype), copy=False)
+
+
+def _extreme(grad: Tensor, spec: Spec, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
+    """Ties share evenly."""
+    chosen = (x == _kept(out, spec, axes)) | tt.isnan(x)
+    return tt.where(chosen, _wide(_kept(grad, spec, axes)) / chosen.sum(axes, keepdims=True), 0)
+
+
+def _products_before(x: Tensor, axis: int) -> Tensor:
+    return tt.cumulative_prod(x, axis=axis, include_initial=True)[along(axis, slice(-1))]
+
+
+def _prod(grad: Tensor, spec: Spec, x: Tensor, axes: Shape) -> Tensor:
+    """The product of the others, without a division, so zeros are no special case."""
+    last = tuple(range(-len(axes), 0))
+    moved = tt.moveaxis(_wide(x), axes, last)
+    outer = moved.shape[: x.ndim - len(axes)]
+    rows = moved.reshape(*outer, math.prod(moved.shape[len(outer) :]))
+    others = _products_before(rows, len(outer)) * _products_before(rows[..., ::-1], len(outer))[..., ::-1]
+    return _kept(grad, spec, axes) * tt.moveaxis(others.reshape(moved.shape), last, axes)
+
+
+def _without_initial(grad: Tensor, axis: int, include_initial: bool) -> Tensor:
+    return grad[along(axis, slice(1, None))] if include_initial else grad
+
+
+def _cumulative_sum(grad: Tensor, axis: int, include_initial: bool) -> Tensor:
+    return tt.flip(tt.flip(_without_initial(grad, axis, include_initial), axis=axis).cumsum(axis), axis=axis)
+
+
+def _cumulative_prod(grad: Tensor, x: Tensor, axis: int, include_initial: bool) -> Tensor:
+    """Solves s[i] = grad[i] + x[i + 1] * s[i + 1] by doubling the reach, which needs no division either."""
+    x = _wide(x)
+    sums = tt.moveaxis(_wide(_without_initial(grad, axis, include_initial)), axis, 0)
+    factors, reach = tt.moveaxis(x, axis, 0)[1:], 1
+    while reach < len(sums):
+        sums = tt.concat((sums[:-reach] + factors * sums[reach:], sums[-reach:]))
+        factors, reach = factors[:-reach] * factors[reach:], 2 * reach
+    return _products_before(x, axis) * tt.moveaxis(sums, 0, axis)
+
+
+def _softmax(grad: Tensor, out: Tensor, axis: int) -> Tensor:
+    grad = _wide(grad)
+    return (grad - (grad * out).sum(axis, keepdims=True)) * out
+
+
+def _standardized(x: Tensor, normalized_shape: Shape, eps: float) -> Tensor:
+    return tt.layer_norm(_wide(x), normalized_shape, eps=eps)
+
+
+def _layer_norm(grad: Tensor, x: Tensor, weight: Tensor | float, normalized_shape: Shape, eps: float) -> Tensor:
+    axes = tuple(range(-len(normalized_shape), 0))
+    centred = _wide(x) - _wide(x).mean(axes, keepdims=True)
+    precision = 1 / ((centred * centred).mean(axes, keepdims=True) + eps)
+    scaled = _wide(grad) * weight
+    level = scaled.mean(axes, keepdims=True)
+    slope, scale = (scaled * centred).mean(axes, keepdims=True) * precision, tt.sqrt(precision)
+    return (scaled - level - centred * slope) * scale
+
+
+derivative(reduction.SUM, _sum)
+derivative(reduction.MEAN, _mean)
+derivative(reduction.MAX, _extreme)
+derivative(reduction.MIN, _extreme)
+derivative(reduction.PROD, _prod)
+derivative(reduction.CUMULATIVE_SUM, _cumulative_sum)
+derivative(reduction.CUMULATIVE_PROD, _cumulative_prod)
+derivative(nn.SOFTMAX, _softmax)
+derivative(
+    nn.LAYER_NORM,
+    _layer_norm,
+    lambda grad, x, normalized_shape, eps: _standardized(x, normalized_shape, eps) * grad,
+    same,
+)

@@ -1,0 +1,191 @@
+"""The graph of what was computed from tensors that require gradients. It knows no op.
+
+Invariants:
+- A node is younger than the nodes of its inputs, so going from young to old is a valid order for backward.
+- A node refers to no tensor that has an edge, so there are no cycles, and dropping a result frees what it saved.
+- A saved value never changes: `protect` gives it a copy just before a write to its storage.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from teletensor_proto import wire
+from teletensor_proto.errors import GradientError
+from teletensor_proto.layout import Spec
+from teletensor_proto.ops import Op
+
+from .. import _modes, _storage, _tensor
+
+if TYPE_CHECKING:
+    from .._tensor import Tensor
+
+# A node, and which of its results.
+Edge: TypeAlias = "tuple[Node, int]"
+# The link of a tensor that does not follow the history of its storage: a leaf, a detached tensor, or a view of one.
+APART = object()
+
+_ages = itertools.count()
+
+
+class Partial(NamedTuple):
+    """The gradient of one operand: `function(grad, **values)`, whose other parameters name what it needs.
+
+    They may be the op's operands and arguments; `out`, its result; `spec` and `at`, the operand's layout and
+    position; and `specs`, the layouts of all. The result may still be broadcast, and of any dtype.
+    """
+
+    function: Callable[..., "Tensor | None"]
+    needs: tuple[str, ...]
+
+
+def partials(*functions: Callable[..., "Tensor | None"] | None) -> list[Partial | None]:
+    """One for each operand, or None where it has no gradient. The last stands for all further operands."""
+    return [each and Partial(each, each.__code__.co_varnames[1 : each.__code__.co_argcount]) for each in functions]
+
+
+DERIVATIVES: dict[Op, list[Partial | None]] = {}
+
+
+def derivative(op: Op, *functions: Callable[..., "Tensor | None"] | None) -> None:
+    DERIVATIVES[op] = partials(*functions)
+
+
+class Saved:
+    __slots__ = ("__weakref__", "tensor")
+
+    def __init__(self, tensor: "Tensor") -> None:
+        self.tensor = tensor
+
+    def unpack(self, edge: "Edge | None") -> "Tensor":
+        """With `edge`, ops on the value are recorded as if on the tensor that was saved."""
+        if edge is None:
+            return self.tensor
+        twin = _twin(self.tensor)
+        twin._owner, twin._edge = self.tensor, edge
+        return twin
+
+
+def _twin(x: "Tensor") -> "Tensor":
+    """Another object for the same handle. One of the two must become the other's owner."""
+    twin = _tensor.new_tensor(x._queue, x._spec)
+    twin._id, twin._storage, twin._link = x._id, _storage.storage_of(x), APART
+    return twin
+
+
+def save(x: "Tensor") -> Saved:
+    """It costs no op: the handle passes to an owner without history, which outlives `x` if need be."""
+    storage = _storage.storage_of(x)
+    if storage.saved is None:
+        storage.saved = weakref.WeakValueDictionary()
+    saved = storage.saved.get(x._id)
+    if saved is None:
+        if x._owner is None:
+            x._owner = _twin(x)
+        saved = storage.saved[x._id] = Saved(x._owner)
+    return saved
+
+
+def protect(target: "Tensor") -> None:
+    """Call before any write to `target`."""
+    storage = target._storage
+    if storage is None or not storage.saved:
+        return
+    for tensor_id, saved in list(storage.saved.items()):
+        x = saved.tensor
+        if not x._spec.may_overlap(target._spec):
+            continue
+        if x._spec.repeats_elements():  # a clone would spell it out
+            saved.tensor = _tensor.new_tensor(x._queue, x._spec)
+            saved.tensor._storage = _storage.Storage(storage.spec, saved.tensor._id)
+            x._queue.push(((wire.SNAPSHOT, (saved.tensor._id,), (x._id,), None, None),), 1)
+        else:
+            saved.tensor = x.clone()
+        storage.saved.pop(tensor_id, None)
+
+
+class Input(NamedTuple):
+    edge: Edge
+    spec: Spec
+    at: int
+    partial: Partial
+
+
+class Node:
+    """`values` has what the partials need, with each tensor saved. It is None once backward has let go of them."""
+
+    __slots__ = ("age", "inputs", "name", "results", "sources", "values")
+
+    def __init__(self, name: str, inputs: Sequence[Input] = (), results: int = 1) -> None:
+        self.age = next(_ages)
+        self.name = name
+        self.inputs = inputs
+        self.results = results
+        self.values: dict[str, Any] | None = {}
+        # The edge that each saved operand had.
+        self.sources: dict[str, Edge | None] = {}
+
+    def require_usable(self) -> None:
+        if self.values is None:
+            advice = "to go through a graph twice, give retain_graph=True the first time"
+            raise GradientError(f"its saved values were freed by an earlier backward; {advice}", self.name)
+
+
+class Leaf(Node):
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: "Tensor") -> None:
+        super().__init__("leaf")
+        self.tensor = weakref.ref(tensor)
+
+
+class Refusal(Node):
+    """Stands for an op that has no derivative. Only a backward that reaches it fails."""
+
+    __slots__ = ()
+
+    def require_usable(self) -> None:
+        raise GradientError(
+            "has no derivative here; detach() its input, or see the list in docs/training.md", self.name
+        )
+
+
+def _saved(value: Any) -> Any:
+    if isinstance(value, _tensor.Tensor):
+        return save(value)
+    return list(map(_saved, value)) if type(value) is list else value
+
+
+def new_node(
+    name: str,
+    rules: Sequence[Partial | None],
+    operands: Sequence[Any],
+    edges: Sequence["Edge | None"],
+    values: Mapping[str, Any],
+    results: int = 1,
+) -> Node | None:
+    """A node for the operands that have edges, if any has a gradient. `values` has all that a partial may need."""
+    last = len(rules) - 1
+    inputs = [
+        Input(edge, operands[at]._spec, at, partial)
+        for at, edge in enumerate(edges)
+        if edge is not None and (partial := rules[min(at, last)])
+    ]
+    if not inputs:
+        return None
+    node = Node(name, inputs, results)
+    node.values = kept = {}
+    for needed in {need for each in inputs for need in each.partial.needs} - {"spec", "at"}:
+        if needed == "specs":
+            kept[needed] = [getattr(operand, "_spec", None) for operand in operands]
+            continue
+        value = values[needed]
+        kept[needed] = _saved(value)
+        if needed != "out" and isinstance(value, _tensor.Tensor):
+            node.sources[needed] = next(edge for operand, edge in zip(operands, edges, strict=True) if operand is value)
+    return node
+
+
+def is_recording() -> bool:
+    return _modes.in_use and _modes.recording.get()[0]

@@ -1,0 +1,61 @@
+"""Layers, losses and modules, with PyTorch's names. Its checkpoints load as they are."""
+
+from . import functional, utils
+from ._containers import ModuleDict, ModuleList, Sequential
+from ._layers import BatchNorm2d, Conv2d, Embedding, LayerNorm, Linear
+from ._module import Module, Parameter
+from ._stateless import (
+    GELU,
+    AdaptiveAvgPool2d,
+    AvgPool2d,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    Dropout,
+    Flatten,
+    Identity,
+    L1Loss,
+    LeakyReLU,
+    LogSoftmax,
+    MaxPool2d,
+    MSELoss,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+
+__all__ = [
+    "GELU",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
+    "BCEWithLogitsLoss",
+    "BatchNorm2d",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "Identity",
+    "L1Loss",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool2d",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "Parameter",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+    "functional",
+    "utils",
+]

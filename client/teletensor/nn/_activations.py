@@ -1,0 +1,103 @@
+"""Activations and dropout, as functions."""
+
+from typing import Any
+
+import teletensor as tt
+from teletensor_proto import dtypes
+from teletensor_proto.errors import ArgumentError
+
+from .. import _autocast, random
+from .._autograd.history import with_derivative
+from .._composite import composite
+from .._statistics import floating_dtypes
+from .._tensor import Tensor
+
+
+def widened(x: Tensor) -> Tensor:
+    """A float tensor in the dtype that its arithmetic is done in."""
+    dtypes.REAL_FLOATING.require(x.dtype)
+    return x.astype(dtypes.widened(x.dtype), copy=False)
+
+
+@with_derivative(lambda grad, out: tt.where(out <= 0, 0, grad))
+def _relu(x: Tensor) -> Tensor:
+    return tt.maximum(x, 0)
+
+
+@composite
+def relu(x: Tensor, /, inplace: bool = False) -> Tensor:
+    """`max(x, 0)`. Without `inplace` the server still reuses the buffer of an `x` that nobody holds."""
+    return x.copy_(_relu(x)) if inplace else _relu(x)
+
+
+@composite
+def leaky_relu(x: Tensor, /, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and else `x * negative_slope`."""
+    return tt.where(x > 0, x, x * negative_slope)
+
+
+@with_derivative(lambda grad, out: grad * out * (1 - out))
+def _sigmoid(x: Tensor) -> Tensor:
+    wide, result = floating_dtypes(x)
+    return (1 / (tt.exp(-x.astype(wide, copy=False)) + 1)).astype(result, copy=False)
+
+
+@composite
+def sigmoid(x: Tensor, /) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return _sigmoid(x)
+
+
+@composite
+def silu(x: Tensor, /) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return x * _sigmoid(x)
+
+
+@composite
+def softplus(x: Tensor, /) -> Tensor:
+    """`log(1 + exp(x))`."""
+    return tt.logaddexp(x, 0)
+
+
+def softmax(x: Tensor, /, dim: int = -1) -> Tensor:
+    """`tt.softmax`, with PyTorch's name for the axis."""
+    return tt.softmax(x, dim)
+
+
+def shifted_by_peak(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The greatest value along an axis, and the log-sum-exp of what is left. Apart, large logits lose no digits."""
+    peak = x.detach().max(dim, keepdims=True) if x.size else x.detach().sum(dim, keepdims=True)
+    peak = widened(peak)
+    return peak, tt.log(tt.exp(x - peak).sum(dim, keepdims=True))
+
+
+def _log_softmax_partial(grad: Tensor, out: Tensor, dim: int) -> Tensor:
+    return grad - tt.exp(widened(out)) * widened(grad).sum(dim, keepdims=True)
+
+
+@with_derivative(_log_softmax_partial)
+def _log_softmax(x: Tensor, dim: int) -> Tensor:
+    peak, rest = shifted_by_peak(x, dim)
+    return (x - peak - rest).astype(x.dtype, copy=False)
+
+
+@composite
+def log_softmax(x: Tensor, /, dim: int = -1) -> Tensor:
+    """`log(softmax(x))`, without overflow or underflow on the way."""
+    return _log_softmax(_autocast.raised(x), dim)
+
+
+def require_probability(p: Any, name: str = "p") -> None:
+    if not isinstance(p, int | float) or not 0 <= p <= 1:
+        raise ArgumentError(f"{name} must be from 0 to 1, but is {p!r}")
+
+
+@composite
+def dropout(x: Tensor, /, p: float = 0.5, training: bool = True) -> Tensor:
+    """In training, each element is 0 with probability `p`, and the others are scaled to keep the mean."""
+    require_probability(p)
+    if not training or p == 0:
+        return x
+    dtypes.REAL_FLOATING.require(x.dtype)
+    return x * (random.uniform(size=x.shape, dtype=dtypes.FLOAT32) >= p) * (1 / (1 - p) if p < 1 else 0)

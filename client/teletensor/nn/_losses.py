@@ -1,0 +1,124 @@
+"""Losses, as functions."""
+
+from typing import Any, Literal, TypeAlias
+
+import teletensor as tt
+from teletensor_proto.errors import ArgumentError, DTypeError
+from teletensor_proto.ops import indexing, params
+
+from .. import _autocast
+from .._autograd.history import with_derivative
+from .._composite import composite
+from .._dispatch import apply, apply_write
+from .._gathering import grid_along
+from .._tensor import Tensor
+from ._activations import log_softmax, require_probability, shifted_by_peak, widened
+
+Reduction: TypeAlias = Literal["none", "mean", "sum"]
+
+REDUCTION = params.choice("mean", "sum", "none")
+
+
+def _reduced(losses: Tensor, reduction: str, like: Tensor, total_weight: Tensor | None = None) -> Tensor:
+    if REDUCTION.parse(reduction) == "sum":
+        losses = losses.sum()
+    elif reduction == "mean":
+        losses = losses.mean() if total_weight is None else losses.sum() / total_weight
+    return losses.astype(_autocast.raised_dtype(like.dtype), copy=False)
+
+
+def _require_one_shape(input: Tensor, target: Tensor) -> None:
+    # Broadcasting (n, 1) against (n,) would give a loss that looks right and is not.
+    if input.shape != target.shape:
+        raise ArgumentError(f"the input has shape {input.shape}, but the target has {target.shape}")
+
+
+@composite
+def mse_loss(input: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """The squared difference of two tensors of one shape."""
+    _require_one_shape(input, target)
+    return _reduced(tt.square(widened(input) - target), reduction, input)
+
+
+@composite
+def l1_loss(input: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """The absolute difference of two tensors of one shape."""
+    _require_one_shape(input, target)
+    return _reduced(abs(widened(input) - target), reduction, input)
+
+
+@composite
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: Reduction = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """The cross entropy between `sigmoid(input)` and probabilities of the same shape."""
+    _require_one_shape(input, target)
+    logits = widened(input)
+    target = target.astype(logits.dtype, copy=False)
+    positive = target if pos_weight is None else target * pos_weight
+    losses = positive * tt.logaddexp(-logits, 0) + (1 - target) * tt.logaddexp(logits, 0)
+    return _reduced(losses if weight is None else losses * weight, reduction, input)
+
+
+def _surprise_partial(grad: Tensor, logits: Tensor, classes: Tensor) -> Tensor:
+    result = tt.softmax(widened(logits), 1) * grad[:, None]
+    apply_write(indexing.INDEX_ADD, result, -grad[:, None], *grid_along(logits, classes[:, None], 1, logits.shape))
+    return result
+
+
+@with_derivative(_surprise_partial)
+def _surprise(logits: Tensor, classes: Tensor) -> Tensor:
+    """`-log_softmax(logits)` at the given classes. Nothing of the size of the logits is stored."""
+    peak, rest = shifted_by_peak(logits, 1)
+    chosen = apply(indexing.INDEX, logits, *grid_along(logits, classes[:, None], 1, logits.shape))
+    return (rest - (chosen - peak)).squeeze(1)
+
+
+@composite
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The cross entropy of logits, with the classes along axis 1, against class indices or probabilities."""
+    require_probability(label_smoothing, "label_smoothing")
+    if input.ndim == 1:
+        options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        return cross_entropy(input[None], target[None], weight, reduction=reduction, **options).reshape(())
+    if input.ndim < 2 or target.shape not in (input.shape, (input.shape[0], *input.shape[2:])):
+        raise ArgumentError(
+            f"logits of shape {input.shape} do not fit a target of shape {target.shape}; the classes are along axis 1"
+        )
+    count = input.shape[1]
+    if weight is not None and weight.shape != (count,):
+        raise ArgumentError(f"the weight has shape {weight.shape}, but there are {count} classes")
+
+    def weighted_surprises() -> Tensor:
+        surprises = -log_softmax(widened(input), 1)
+        return surprises if weight is None else surprises * weight[:, *(None,) * (input.ndim - 2)]
+
+    if target.shape == input.shape:
+        if target.dtype.kind in "biu":
+            raise DTypeError(f"a target of the logits' shape holds probabilities, not {target.dtype}")
+        smoothed = target * (1 - label_smoothing) + label_smoothing / count
+        return _reduced((weighted_surprises() * smoothed).sum(1), reduction, input)
+
+    if target.dtype.kind not in "iu":
+        raise DTypeError(f"class indices must be integers, not {target.dtype}")
+    counted = target != ignore_index
+    # Unlike indexing, a look-up in a table refuses a negative class.
+    classes = tt.embedding(tt.where(counted, target, 0), tt.arange(count)[:, None])[..., 0]
+    shares = counted if weight is None else weight[classes] * counted
+    losses = _surprise(input, classes) * shares
+    if label_smoothing:
+        losses = losses * (1 - label_smoothing) + weighted_surprises().mean(1) * label_smoothing
+    return _reduced(tt.where(counted, losses, 0), reduction, input, shares.sum())

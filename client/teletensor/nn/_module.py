@@ -1,0 +1,214 @@
+"""Parameters, and the tree of modules that holds them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from teletensor_proto import dtypes
+from teletensor_proto.errors import ArgumentError, DTypeError, StateError, shown
+
+from .. import _dtypes, _placement, _storage
+from .._creation import asarray, tensor_from
+from .._dtypes import DTypeLike
+from .._modes import no_grad
+from .._tensor import Tensor
+
+
+class Parameter(Tensor):
+    """A leaf tensor that a module lists among its parameters. It shares the elements of `data`."""
+
+    __slots__ = ()
+
+    def __new__(cls, data: Any, requires_grad: bool = True) -> Self:
+        parameter: Any = asarray(data).detach()
+        parameter.__class__ = cls
+        parameter.requires_grad = requires_grad
+        return parameter  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.detach(), self.requires_grad)
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(shown, names[:8])) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+class Module:
+    """The base of layers and models. Its attributes that are parameters or modules are found by themselves.
+
+    A subclass defines `forward`, and is then called like a function.
+    """
+
+    training = True
+    # Each buffer's name, and whether it belongs in the state dict.
+    _buffer_names: Mapping[str, bool] = {}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The computation. A subclass overrides it."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+            raise DTypeError(f"{name} is a parameter, and {shown(value)} is not; wrap it in Parameter, or use copy_")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        children = "".join(f"\n({name}): {child!r}" for name, child in self._members(Module))
+        indented = children.replace("\n", "\n  ") + "\n" * bool(children)
+        return f"{type(self).__name__}({self.extra_repr()}{indented})"
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
+        plain = (item for item in vars(self).items() if isinstance(item[1], int | float | str | tuple))
+        return ", ".join(f"{name}={value!r}" for name, value in plain if name != "training" and name[0] != "_")
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Keep a tensor that is not trained, but moves with the module and, if `persistent`, is saved with it."""
+        setattr(self, name, tensor)
+        self._buffer_names = {**self._buffer_names, name: persistent}
+
+    def _members(self, kind: type[Any]) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+
+    def _own_buffers(self, persistent_only: bool = False) -> list[tuple[str, Tensor]]:
+        wanted = [name for name, persistent in self._buffer_names.items() if persistent or not persistent_only]
+        return [(name, value) for name in wanted if isinstance(value := getattr(self, name, None), Tensor)]
+
+    def _walk(self, prefix: str = "", above: tuple["Module", ...] = ()) -> Iterator[tuple[str, "Module"]]:
+        """Every path to a module, each with a trailing dot."""
+        yield prefix, self
+        for name, child in self._members(Module):
+            if not any(child is each for each in (*above, self)):
+                yield from child._walk(f"{prefix}{name}.", (*above, self))
+
+    def _named(self, own: Callable[["Module"], list[tuple[str, Any]]]) -> Iterator[tuple[str, Any]]:
+        """What is shared comes once, under its first name."""
+        seen = set()
+        for prefix, module in self._walk():
+            for name, value in own(module):
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    yield (prefix + name).removesuffix("."), value
+
+    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
+        """Itself and every module below it, with their dotted names."""
+        return self._named(lambda module: [("", module)])
+
+    def modules(self) -> Iterator["Module"]:
+        """Itself and every module below it."""
+        return (module for _, module in self.named_modules())
+
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        """The modules directly below it, with their names."""
+        return iter(self._members(Module))
+
+    def children(self) -> Iterator["Module"]:
+        """The modules directly below it."""
+        return (child for _, child in self.named_children())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """All parameters with their dotted names. A tied one comes once."""
+        return self._named(lambda module: module._members(Parameter))
+
+    def parameters(self) -> Iterator[Parameter]:
+        """All parameters. A tied one comes once."""
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """All buffers with their dotted names."""
+        return self._named(Module._own_buffers)
+
+    def buffers(self) -> Iterator[Tensor]:
+        """All buffers."""
+        return (buffer for _, buffer in self.named_buffers())
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: tensor
+            for prefix, module in self._walk()
+            for name, tensor in (*module._members(Parameter), *module._own_buffers(persistent_only=True))
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The parameters and persistent buffers by PyTorch's names, as detached views that follow training."""
+        return {name: tensor.detach() for name, tensor in self._state().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copy tensors or arrays into the parameters and buffers. If a name or shape is wrong, nothing is copied.
+
+        Of tied parameters one name is enough. Without `strict`, missing and unexpected names are returned.
+        """
+        own = self._state()
+        given = {id(own[name]): name for name in state_dict if name in own}
+        # PyTorch's older checkpoints lack this counter, which changes no result.
+        missing = [name for name, x in own.items() if id(x) not in given and not name.endswith("num_batches_tracked")]
+        keys = IncompatibleKeys(missing, [name for name in state_dict if name not in own])
+        problems = [
+            f"{kind} keys {_listed(names)}"
+            for kind, names in zip(("missing", "unexpected"), keys, strict=True)
+            if names and strict
+        ]
+        values = {name: tensor_from(state_dict[name], own[name].dtype, own[name]._place) for name in given.values()}
+        for name, value in values.items():
+            if value.shape != own[name].shape:
+                problems.append(f"{shown(name)} has shape {value.shape}, not {own[name].shape}")
+            elif value._queue is not own[name]._queue:
+                problems.append(f"{shown(name)} belongs to another session")
+        if problems:
+            raise StateError("; ".join(problems[:10]), "load_state_dict")
+        with no_grad():
+            for name, value in values.items():
+                own[name].copy_(value)
+        return keys
+
+    def train(self, mode: bool = True) -> Self:
+        """Put it and all below it in training mode, which dropout and batch norm look at."""
+        if not isinstance(mode, bool):
+            raise ArgumentError(f"the mode is True or False, not {shown(mode)}", "train")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
+
+    def apply(self, function: Callable[["Module"], object]) -> Self:
+        """Call a function on every module below it, and then on itself."""
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze all parameters."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self) -> None:
+        """Set each parameter's `grad` to None."""
+        for parameter in self.parameters():
+            parameter.zero_grad()
+
+    def to(self, device: "str | DTypeLike | None" = None, dtype: DTypeLike | None = None) -> Self:
+        """Move all parameters and buffers, and cast those that are floats. They stay the same objects."""
+        device, dtype = _placement.arguments(device, dtype)
+        if dtype is not None:
+            dtypes.REAL_FLOATING.require(_dtypes.resolve(dtype))
+        with no_grad():
+            for x in (*self.parameters(), *self.buffers()):
+                moved = x.to(device, None if x.dtype.kind in "biucO" else dtype)
+                if moved is not x:
+                    requires_grad, grad = x.requires_grad, x.grad
+                    _storage.take_over(x, moved)
+                    x.requires_grad, x.grad = requires_grad, None if grad is None else grad.to(x.device, x.dtype)
+        return self

@@ -1,0 +1,211 @@
+"""Optimizers, with PyTorch's names, arguments and state. A step is one op, which changes all parameters or none."""
+
+import abc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+from teletensor_proto import dtypes
+from teletensor_proto.errors import ArgumentError, DTypeError, StateError, shown
+from teletensor_proto.ops import Op, optim
+
+from . import _optimizer_state
+from ._composite import beside
+from ._creation import tensor_from, zeros
+from ._dispatch import apply_write
+from ._modes import enable_grad, no_grad
+from ._tensor import Tensor
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+# Each setting is from 0 up to, but without, this.
+_LIMITS = {"lr": float("inf"), "momentum": float("inf"), "weight_decay": float("inf"), "eps": float("inf"), "betas": 1}
+
+
+def _check_settings(group: Mapping[str, Any], caller: str) -> None:
+    for name, limit in _LIMITS.items():
+        value = group.get(name, (0, 0) if name == "betas" else 0)
+        try:
+            first, second = value if name == "betas" else (value, value)
+            is_valid = (name == "lr" and isinstance(value, Tensor)) or (0 <= first < limit and 0 <= second < limit)
+        except (TypeError, ValueError):
+            is_valid = False
+        if not is_valid:
+            wanted = "two numbers from 0 up to 1" if name == "betas" else "a finite number that is not negative"
+            raise ArgumentError(f"{name} must be {wanted}, not {shown(value)}", caller)
+    for name in ("amsgrad", "maximize", "dampening"):
+        if group.get(name):
+            raise ArgumentError(f"{name} is not supported", caller)
+
+
+class Optimizer(abc.ABC):
+    """What the optimizers share. `param_groups` is a list of dicts, each with its "params" and their settings.
+
+    A setting such as "lr" may be changed between steps.
+    """
+
+    _op: ClassVar[Op]
+
+    def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise DTypeError("takes a list of tensors or of dicts, not one tensor", type(self).__name__)
+        self.defaults = dict(defaults)
+        self.param_groups: list[dict[str, Any]] = []
+        # By the parameter's id(), since a tensor has no hash.
+        self._state: dict[int, dict[str, Tensor]] = {}
+        listed: list[Any] = list(params)
+        if not listed:
+            raise ArgumentError("got no parameters; a generator of them can be used only once", type(self).__name__)
+        for group in listed if isinstance(listed[0], Mapping) else [{"params": listed}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add "params", with any settings that differ from the defaults."""
+        given, name = param_group.get("params", ()), type(self).__name__
+        group = {**self.defaults, **param_group, "params": [given] if isinstance(given, Tensor) else list(given)}
+        _check_settings(group, name)
+        known = {id(parameter) for _, parameter in self._parameters()}
+        for parameter in group["params"]:
+            if not isinstance(parameter, Tensor) or not parameter.is_leaf:
+                raise ArgumentError(f"optimizes leaf tensors, and {shown(parameter)} is none", name)
+            if id(parameter) in known:
+                raise ArgumentError(f"{shown(parameter)} is given twice", name)
+            known.add(id(parameter))
+        self.param_groups.append(group)
+
+    def _parameters(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
+        return ((group, parameter) for group in self.param_groups for parameter in group["params"])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop each parameter's gradient, or without `set_to_none` make it zeros."""
+        for _, parameter in self._parameters():
+            is_dropped = set_to_none or parameter.grad is None
+            with beside((parameter,)):
+                parameter.grad = None if is_dropped else zeros(parameter.shape, dtype=parameter.dtype)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. It does not wait; a failure is raised by a later read."""
+        loss = None if closure is None else enable_grad(closure)()
+        self._step(False)
+        return loss
+
+    @no_grad
+    def _step(self, skip: Tensor | bool) -> None:
+        for group in self.param_groups:
+            _check_settings(group, type(self).__name__)
+        fields: dict[str, list[Any]] = {}
+        for group, parameter in self._parameters():
+            if parameter.grad is not None:
+                lr = group["lr"]
+                lr = lr.to(parameter.device, dtypes.FLOAT64).reshape(()) if isinstance(lr, Tensor) else float(lr)
+                state, settings = self._operands(group, parameter)
+                fields.setdefault(parameter.device, []).extend(
+                    (parameter, *state, parameter.grad, lr, *map(float, settings))
+                )
+        for device, operands in fields.items():
+            apply_write(self._op, skip.to(device) if isinstance(skip, Tensor) else skip, *operands)
+
+    @abc.abstractmethod
+    def _operands(self, group: Mapping[str, Any], parameter: Tensor) -> tuple[list[Any], list[float]]:
+        """The state and the settings, in the op's order."""
+
+    def _slot(self, parameter: Tensor, name: str) -> Tensor:
+        """A tensor of state, made on first use, and always where the parameter is."""
+        state = self._state.setdefault(id(parameter), {})
+        shape, dtype = _layout(parameter, name)
+        if name not in state:
+            with beside((parameter,)):
+                state[name] = zeros(shape, dtype=dtype)
+        elif state[name].dtype != dtype or state[name].device != parameter.device:
+            state[name] = state[name].to(parameter.device, dtype)
+        return state[name]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All state and settings as a flat dict of tensors, which `tt.save` takes. It is a snapshot."""
+        parameters = [parameter for _, parameter in self._parameters()]
+        with beside(tuple(parameters[:1])), no_grad():
+            return _optimizer_state.flattened(self.param_groups, [self._state.get(id(each), {}) for each in parameters])
+
+    @no_grad
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over what `state_dict` gave, or what PyTorch's did. If it does not fit, nothing changes."""
+        name, parameters = type(self).__name__, [parameter for _, parameter in self._parameters()]
+        groups, states = _optimizer_state.parsed(state_dict)
+        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise StateError(f"the state is for groups of {sizes[0]} parameters, but these have {sizes[1]}", name)
+        for group in groups:
+            _check_settings(group, name)
+            if missing := self.defaults.keys() - group.keys():
+                raise StateError(f"the state is another optimizer's: it has no {', '.join(sorted(missing))}", name)
+        loaded: dict[int, dict[str, Tensor]] = {}
+        for number, parameter in zip((each for group in groups for each in group["params"]), parameters, strict=True):
+            for key, value in states.get(number, {}).items():
+                shape, dtype = _layout(parameter, key)
+                tensor = tensor_from(value, dtype, parameter._place)
+                if tensor.shape != shape:
+                    raise StateError(f"{key} of parameter {number} has shape {tensor.shape}, not {shape}", name)
+                loaded.setdefault(id(parameter), {})[key] = tensor.clone()
+        self._state = loaded
+        for own, group in zip(self.param_groups, groups, strict=True):
+            own.update(group, params=own["params"])
+
+
+def _layout(parameter: Tensor, name: str) -> tuple[tuple[int, ...], dtypes.DType]:
+    """Half-precision parameters have float32 state, in which small updates do not vanish."""
+    return ((), dtypes.FLOAT64) if name == "step" else (parameter.shape, dtypes.widened(parameter.dtype))
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with momentum."""
+
+    _op = optim.SGD_STEP
+
+    def __init__(
+        self, params: Params, lr: float = 1e-3, momentum: float = 0, *, weight_decay: float = 0, nesterov: bool = False
+    ) -> None:
+        if nesterov and not momentum:
+            raise ArgumentError("nesterov needs a momentum", "SGD")
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov})
+
+    def _operands(self, group: Mapping[str, Any], parameter: Tensor) -> tuple[list[Any], list[float]]:
+        buffer = self._slot(parameter, "momentum_buffer") if group["momentum"] else 0.0
+        return [buffer], [group["momentum"], group["weight_decay"], group["nesterov"]]
+
+
+class Adam(Optimizer):
+    """Adam. Its weight decay is added to the gradient."""
+
+    _op = optim.ADAM_STEP
+    _decays_apart = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+
+    def _operands(self, group: Mapping[str, Any], parameter: Tensor) -> tuple[list[Any], list[float]]:
+        decays = (0, group["weight_decay"]) if self._decays_apart else (group["weight_decay"], 0)
+        state = [self._slot(parameter, name) for name in ("exp_avg", "exp_avg_sq", "step")]
+        return state, [*group["betas"], group["eps"], *decays]
+
+
+class AdamW(Adam):
+    """Adam with a weight decay that shrinks the parameters directly."""
+
+    _decays_apart = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
