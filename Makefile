@@ -33,7 +33,7 @@ CUDA_EXTRA := $(shell sh scripts/cuda-extra.sh)
 .NOTPARALLEL:
 
 help:
-	@echo "make demo       train a classifier on an embedded server"
+	@echo "make demo       train a small network on an embedded server"
 	@echo "make test       lint, type-check and run the default tests"
 	@echo "make lint       only lint and type-check"
 	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program"
@@ -65,12 +65,12 @@ test-gpu: $(call needs,dev)
 	$(RUN) -m pytest -m gpu $(ARGS)
 	@echo "nvidia-smi shows no GPU, so CuPy was not installed and the benchmark was not run."
 else
-test-gpu: $(call needs,dev torch $(CUDA_EXTRA))
+test-gpu: $(call needs,dev torch transformers $(CUDA_EXTRA))
 	$(RUN) -m pytest -m gpu $(ARGS)
 	$(RUN) -m benchmarks --device cuda:0
 endif
 
-bench: $(call needs,dev torch)
+bench: $(call needs,dev torch transformers)
 	$(RUN) -m benchmarks $(ARGS)
 
 format: $(call needs,dev)

@@ -1,4 +1,4 @@
-"""Train a softmax classifier on handwritten digits, with every tensor op running on the server.
+"""Train a small neural network on handwritten digits, with every tensor op running on the server.
 
     python examples/digits.py
 
@@ -9,22 +9,22 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import teletensor as tt
+from teletensor import nn
 
 CLASSES = 10
-STEPS = 500
-LEARNING_RATE = 1.0
+HIDDEN = 64
+STEPS = 200
 
 
-def train(images: tt.Tensor, labels: tt.Tensor) -> tuple[tt.Tensor, tt.Tensor]:
-    """Gradient descent on the cross-entropy. Nothing here reads a value, so nothing waits for an answer."""
-    count, pixels = images.shape
-    targets = tt.astype(labels[:, None] == tt.arange(CLASSES), tt.float32)
-    weights, bias = tt.zeros((pixels, CLASSES)), tt.zeros(CLASSES)
+def train(images: tt.Tensor, labels: tt.Tensor) -> nn.Module:
+    """Nothing here reads a value, so nothing waits for an answer."""
+    model = nn.Sequential(nn.Linear(images.shape[1], HIDDEN), nn.ReLU(), nn.Dropout(0.2), nn.Linear(HIDDEN, CLASSES))
+    optimizer = tt.optim.AdamW(model.parameters(), lr=0.01)
     for _ in range(STEPS):
-        error = (tt.softmax(images @ weights + bias) - targets) / count
-        weights -= LEARNING_RATE * (images.T @ error)
-        bias -= LEARNING_RATE * tt.sum(error, axis=0)
-    return weights, bias
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return model.eval()
 
 
 def main() -> None:
@@ -34,8 +34,9 @@ def main() -> None:
 
     with tt.connect() as session:
         train_images, test_images, train_labels, test_labels = map(tt.asarray, parts)
-        weights, bias = train(train_images, train_labels)
-        predictions = tt.argmax(test_images @ weights + bias, axis=1)
+        tt.random.seed(0)
+        model = train(train_images, train_labels)
+        predictions = tt.argmax(model(test_images), axis=1)
         accuracy = tt.mean(predictions == test_labels).item()
         stats = session.stats()
 
