@@ -49,6 +49,11 @@ def _op_row(op: Op) -> str:
     return _row(name, ", ".join(op.operands).replace("*", "\\*"), ", ".join(kwargs), op.summary.replace("*", "\\*"))
 
 
+def _tensor_attributes() -> list[str]:
+    """Without the names that only raise an AttributeError with advice."""
+    return [name for name in dir(tt.Tensor) if name[0] != "_" and hasattr(tt.Tensor, name)]
+
+
 def page() -> str:
     lines = [HEAD.rstrip()]
     members = {name: getattr(tt, name) for name in tt.__all__}
@@ -56,7 +61,7 @@ def page() -> str:
     for module in modules:
         title = f"`{module.__name__.replace('teletensor', 'tt')}`"
         lines += _table(title, ((name, getattr(module, name)) for name in sorted(module.__all__)))
-    lines += _table("`Tensor`", ((name, member) for name, member in inspect.getmembers(tt.Tensor) if name[0] != "_"))
+    lines += _table("`Tensor`", ((name, getattr(tt.Tensor, name)) for name in _tensor_attributes()))
     return "\n".join((*lines, OPS_HEAD, *(_op_row(OPS[name]) for name in sorted(OPS)), ""))
 
 

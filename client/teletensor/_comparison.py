@@ -2,22 +2,51 @@
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import FLOAT64, INT64, UINT64, Kind
-from teletensor_proto.errors import ArgumentError
+from teletensor_proto.errors import ArgumentError, ScalarOverflowError
 
 from ._composite import composite
-from ._elementwise import abs, isnan, maximum, minimum
-from ._tensor import Tensor
+from ._creation import tensor_from
+from ._elementwise import abs, isnan, maximum, minimum, where
+from ._tensor import Operand, Tensor
+
+
+def unrounded(value: Operand) -> Tensor:
+    """A tensor in which Python's numbers keep all their digits."""
+    try:
+        return tensor_from(value, None, None, FLOAT64)
+    except ScalarOverflowError:
+        return tensor_from(value, UINT64, None)
+
+
+def _unsigned_and_signed(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The two in this order, if no integer dtype holds both."""
+    return next(((a, b) for a, b in ((x1, x2), (x2, x1)) if a.dtype == UINT64 and b.dtype.kind == "i"), None)
+
+
+def _equal(x1: Tensor, x2: Tensor) -> Tensor:
+    """`x1 == x2`, without rounding an integer to the other's precision."""
+    if dtypes.is_object(x1.dtype) or dtypes.is_object(x2.dtype):
+        return x1 == x2
+    if pair := _unsigned_and_signed(x1, x2):
+        return (pair[1] >= 0) & (pair[0] == pair[1].astype(UINT64))
+    lower, higher = sorted((x1, x2), key=lambda x: dtypes.kind_of(x.dtype))
+    if dtypes.kind_of(lower.dtype) is Kind.INTEGER and dtypes.kind_of(higher.dtype) >= Kind.FLOAT:
+        return lower.astype(FLOAT64) == higher
+    return x1 == x2
 
 
 def same(x1: Tensor, x2: Tensor) -> Tensor:
     """`x1 == x2`, where NaN equals NaN."""
     if {x1.dtype.kind, x2.dtype.kind} & set("biuO"):
-        return x1 == x2
+        return _equal(x1, x2)
     return (x1 == x2) | (isnan(x1) & isnan(x2))
 
 
 def distance(x1: Tensor, x2: Tensor) -> Tensor:
     """`abs(x1 - x2)` in float64, with no overflow or rounding on the way."""
+    if pair := _unsigned_and_signed(x1, x2):
+        unsigned, signed = pair
+        return where(signed < 0, unsigned.astype(FLOAT64) - signed, distance(unsigned, signed.astype(UINT64)))
     common = dtypes.promote(x1.dtype, x2.dtype)
     if dtypes.kind_of(common) >= Kind.FLOAT:
         return abs(x1.astype(dtypes.promote(common, FLOAT64), copy=False) - x2)
@@ -26,9 +55,10 @@ def distance(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 @composite
-def array_equal(x1: Tensor, x2: Tensor, /, *, equal_nan: bool = False) -> bool:
+def array_equal(x1: Operand, x2: Operand, /, *, equal_nan: bool = False) -> bool:
     """Whether two tensors have the same shape and equal elements. It waits once."""
-    return x1.shape == x2.shape and bool((same(x1, x2) if equal_nan else x1 == x2).all())
+    x1, x2 = unrounded(x1), unrounded(x2)
+    return x1.shape == x2.shape and bool((same if equal_nan else _equal)(x1, x2).all())
 
 
 @composite
@@ -37,8 +67,9 @@ def is_uniform(x: Tensor, /) -> bool:
 
 
 @composite
-def mean_abs_diff(x1: Tensor, x2: Tensor, /) -> Tensor:
+def mean_abs_diff(x1: Operand, x2: Operand, /) -> Tensor:
     """The mean of `abs(x1 - x2)` for two tensors of one shape, as a 0-d float64 tensor."""
+    x1, x2 = unrounded(x1), unrounded(x2)
     if x1.shape != x2.shape:
         raise ArgumentError(f"the shapes {x1.shape} and {x2.shape} differ")
     return distance(x1, x2).mean()

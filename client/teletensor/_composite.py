@@ -1,6 +1,7 @@
 """Public functions that are compositions of ops."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from teletensor_proto.errors import TeletensorError
 from teletensor_proto.layout import Shape, normalize_axes
 from teletensor_proto.ops import params
 
+from ._advice import refuse_foreign_keywords
 from ._creation import tensors_from
 from ._dispatch import place_of
 from ._session import pinned_place
@@ -33,22 +35,44 @@ def composite(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     """Make a composition behave like one op.
 
     Its errors carry its name, what it creates goes beside its operands, and arrays or lists that are given
-    for its leading `Tensor` parameters are uploaded.
+    for its leading `Tensor` parameters, or its optional ones, are uploaded.
     """
-    leading = len(list(itertools.takewhile(lambda kind: kind is Tensor, function.__annotations__.values())))
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in itertools.takewhile(lambda each: each.annotation is Tensor, parameters)]
+    leading = len(names)
+    optional = [
+        (at, each.name)
+        for at, each in enumerate(parameters)
+        if each.default is None and each.annotation == Tensor | None
+    ]
 
     @functools.wraps(function)
     def composed(*args: Any, **kwargs: Any) -> Result:
         try:
             with beside((*args, *kwargs.values()), kwargs.get("device")):
                 given: Any = args
-                if not all(isinstance(arg, Tensor) for arg in args[:leading]):
+                if len(args) < leading:
+                    named = [name for name in names if name in kwargs]
+                    tensors = tensors_from((*args, *(kwargs[name] for name in named)))
+                    given = tensors[: len(args)]
+                    kwargs.update(zip(named, tensors[len(args) :], strict=True))
+                elif not all(isinstance(arg, Tensor) for arg in args[:leading]):
                     given = (*tensors_from(args[:leading]), *args[leading:])
+                for at, name in optional:
+                    if not isinstance(value := given[at] if at < len(given) else kwargs.get(name), Tensor | None):
+                        (tensor,) = tensors_from((value,), given[:leading])
+                        if at < len(given):
+                            given = (*given[:at], tensor, *given[at + 1 :])
+                        else:
+                            kwargs[name] = tensor
                 return function(*given, **kwargs)
         except TeletensorError as error:
             # One with a site was found by the server, in an op that its message should go on naming.
             if error.site is None:
                 error.op = function.__name__
+            raise
+        except TypeError:
+            refuse_foreign_keywords(function, kwargs)
             raise
 
     return composed

@@ -99,8 +99,9 @@ def from_data(
     """
     try:
         place = current_place().on(device)
-        stored = spec = dense(params.integers(shape), _dtypes.resolve(dtype), place.device)
+        stored = spec = dense(params.integers(shape), _dtypes.resolve_for_bytes(dtype, "from_data"), place.device)
         dtypes.ANY.require(spec.dtype)
+        _host_values.require_unmasked(buffer)
         try:
             raw = np.frombuffer(buffer, np.uint8)
         except (TypeError, ValueError, BufferError) as error:

@@ -15,6 +15,7 @@ from teletensor_proto.ops import manipulation
 from ._composite import composite
 from ._creation import asarray
 from ._dispatch import apply
+from ._elementwise import where
 from ._inspection import result_type
 from ._manipulation import moveaxis, permute_dims
 from ._tensor import Operand, Tensor
@@ -110,6 +111,13 @@ def _path(terms: list[_Term], output: str) -> list[tuple[int, ...]]:
     return list(np.einsum_path(subscripts, *shapes, optimize=("greedy", 1 << 62))[0][1:])
 
 
+def _has_intermediates(terms: list[_Term], output: str) -> bool:
+    """Whether it takes more than one sum or product. Each of those accumulates in float32 by itself."""
+    if len(terms) != 2:
+        return len(terms) > 2
+    return not set(terms[0].labels) ^ set(terms[1].labels) <= set(output)
+
+
 @composite
 def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
     """A sum of products in Einstein's notation, such as "bij,bjk->bik", in a cheap order. The result is a copy."""
@@ -119,10 +127,17 @@ def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
     dtype, lengths = result_type(*(term.tensor for term in terms)), _lengths(terms)
     dtypes.NUMERIC.require(dtype)
     terms = [_distinct(_Term(tensor.astype(dtype, copy=False), labels), lengths) for tensor, labels in terms]
+    if 0 in lengths.values():
+        # There are no products to add up, so no infinity may meet an empty sum and give NaN.
+        terms = [_Term(where(asarray(False), tensor, 0), labels) for tensor, labels in terms]
+    widens = dtypes.is_half(dtype) and _has_intermediates(terms, output)
+    if widens:
+        terms = [_Term(tensor.astype(dtypes.FLOAT32), labels) for tensor, labels in terms]
     for step in _path(terms, output):
         joined, *others = [terms.pop(at) for at in sorted(step, reverse=True)][::-1]
         while others:
             other = others.pop(0)
             joined = _contracted(joined, other, output + "".join(term.labels for term in terms + others), lengths)
         terms.append(joined)
-    return _summed(terms[0], output).arranged(*output).clone()
+    result = _summed(terms[0], output).arranged(*output)
+    return result.astype(dtype) if widens else result.clone()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._tensor import Tensor
 
 _OF_TEXT_KINDS = {"U": dtypes.STRING, "T": dtypes.STRING, "S": dtypes.BYTES}
+_NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 class HoldsTensorError(Exception):
@@ -41,7 +42,14 @@ def _python_number(leaf: Any) -> Scalar:
     raise _refusal(leaf)
 
 
+def require_unmasked(data: Any) -> None:
+    # Only for subclasses, because `np.ma` takes time to import.
+    if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise DTypeError("a tensor has no mask, and this array has masked elements; use array.filled(value)")
+
+
 def _holds_arrays(data: Any) -> bool:
+    require_unmasked(data)
     if isinstance(data, _tensor.Tensor):
         raise HoldsTensorError(data)
     if isinstance(data, list | tuple):
@@ -63,6 +71,14 @@ def _objects(leaves: list[Any], shape: Shape, wanted: DType | None, found: DType
     return HostTensor(objects.from_values(leaves, shape, found), found)
 
 
+def _numbers(leaves: list[Any], shape: Shape, wanted: DType | None, default_float: DType) -> HostTensor:
+    """The numbers of an array of objects, in the dtype that a list of them gets."""
+    if not any(isinstance(leaf, np.generic) for leaf in leaves) or (array := np.array(leaves)).dtype.kind == "O":
+        plain = [leaf.item() if isinstance(leaf, np.generic) else leaf for leaf in leaves]
+        array = hostdata.from_nested(plain, wanted, default_float, _python_number)
+    return HostTensor(array.reshape(shape), dtypes.as_dtype(array.dtype))
+
+
 def convert(data: Any, wanted: DType | None, default_float: DType) -> HostTensor:
     """The values, which the caller still casts if their dtype is not the one that is wanted."""
     if isinstance(data, list | tuple | range | int | float | complex) and not isinstance(data, np.generic):
@@ -74,6 +90,7 @@ def convert(data: Any, wanted: DType | None, default_float: DType) -> HostTensor
             pass
         is_plain = not _holds_arrays(data)
     else:
+        require_unmasked(data)
         is_plain = objects.dtype_of(data) is not None
     if is_plain:  # NumPy would drop the zeros at the end of a string
         shape, leaves = hostdata.flatten(data, lambda leaf: leaf)
@@ -82,6 +99,17 @@ def convert(data: Any, wanted: DType | None, default_float: DType) -> HostTensor
         array = np.asarray(data)
     except ValueError as error:
         raise ArgumentError(f"the data is ragged: {error}") from None
-    if array.dtype.kind in "OUST":
-        return _objects(array.ravel().tolist(), array.shape, wanted, _OF_TEXT_KINDS.get(array.dtype.kind))
-    return HostTensor(array, dtypes.as_dtype(array.dtype))
+    if array.dtype.kind not in "OUST":
+        return HostTensor(array, dtypes.as_dtype(array.dtype))
+    found = _OF_TEXT_KINDS.get(array.dtype.kind)
+    if found and isinstance(data, list | tuple):  # NumPy has made text of any numbers beside the text
+        leaves = [leaf.item() if isinstance(leaf, np.ndarray) else leaf for leaf in np.array(data, object).flat]
+    else:
+        leaves = array.ravel().tolist()
+    if not (found or dtypes.is_object(wanted)):
+        strays = [leaf for leaf in leaves if not isinstance(leaf, _NUMBERS)]
+        if not strays:
+            return _numbers(leaves, array.shape, wanted, default_float)
+        if not any(map(objects.dtype_of, strays)):
+            raise _refusal(strays[0])
+    return _objects(leaves, array.shape, wanted, found)

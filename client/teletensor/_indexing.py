@@ -9,7 +9,7 @@ import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.dims import Dim
-from teletensor_proto.errors import DTypeError, OutOfRangeError, shown
+from teletensor_proto.errors import ArgumentError, DTypeError, OutOfRangeError, TeletensorError, shown
 from teletensor_proto.layout import Shape, dense_strides, reshaped_strides
 from teletensor_proto.ops import elementwise, indexing, manipulation, params
 from teletensor_proto.ops.indexing import ELLIPSIS, KeyItem
@@ -171,6 +171,10 @@ def _assign_by_mask(selection: _Selection, value: Any) -> None:
     trailing = view.ndim - axis - mask.rank
     shape = value.shape if isinstance(value, _tensor.Tensor) else ()
     count = shape[-trailing - 1] if len(shape) > trailing else 1
+    most = mask.tensor.size if mask.selected is None else mask.selected
+    if count != 1 and mask.tensor.size and (count > most or mask.selected not in (None, count)):
+        selected_count = f"at most {most}" if mask.selected is None else most
+        raise ArgumentError(f"the mask selects {selected_count} elements, but {count} values were given", "assign")
     if count != 1 or not mask.tensor.size:
         if mask.selected is None:
             mask.selected = count if mask.tensor.size else 0
@@ -218,12 +222,21 @@ def add_at(x: "Tensor", key: Any, value: "Operand") -> None:
 
 def element(x: "Tensor", index: tuple[Any, ...]) -> "Tensor":
     """A 0-d view, by an index for each axis or by one position in C order."""
+    try:
+        return x[*_coordinates(x, index), ...]
+    except TeletensorError as error:
+        if error.site is None:
+            error.op = "item"
+        raise
+
+
+def _coordinates(x: "Tensor", index: tuple[Any, ...]) -> Shape:
     coordinates = params.integers(index[0] if len(index) == 1 else index)
     if len(coordinates) == 1 and x.ndim != 1:
         if not -x.size <= coordinates[0] < x.size:
-            raise OutOfRangeError(f"position {coordinates[0]} is out of range for {x.size} elements", "item")
+            raise OutOfRangeError(f"position {coordinates[0]} is out of range for {x.size} elements")
         position = coordinates[0] % x.size
         coordinates = tuple(position // step % n for step, n in zip(dense_strides(x.shape), x.shape, strict=True))
     if len(coordinates) != x.ndim:
-        raise OutOfRangeError(f"needs an index for each axis of shape {x.shape}, but got {coordinates}", "item")
-    return x[*coordinates, ...]
+        raise OutOfRangeError(f"needs an index for each axis of shape {x.shape}, but got {coordinates}")
+    return coordinates

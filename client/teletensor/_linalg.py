@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from teletensor_proto import dtypes
 from teletensor_proto.errors import ArgumentError
-from teletensor_proto.ops import linalg, params
+from teletensor_proto.ops import linalg, manipulation, params
 
 from ._composite import axes_of, composite
+from ._creation import tensors_from
 from ._dispatch import apply
 from ._manipulation import moveaxis
-from ._tensor import Tensor
+from ._tensor import Operand, Tensor
 
 
 def matmul(x1: Tensor, x2: Tensor, /) -> Tensor:
@@ -45,6 +46,24 @@ def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Seq
     x1, x2 = moveaxis(x1, left, tuple(range(-len(left), 0))), moveaxis(x2, right, tuple(range(len(right))))
     rows, columns, inner = x1.shape[: x1.ndim - len(left)], x2.shape[len(right) :], math.prod(summed)
     return (x1.reshape(math.prod(rows), inner) @ x2.reshape(inner, math.prod(columns))).reshape(rows + columns)
+
+
+@composite
+def dot(x1: Tensor, x2: Operand, /) -> Tensor:
+    if type(x2) in dtypes.SCALAR_KINDS:
+        return x1 * x2
+    (other,) = tensors_from((x2,), (x1,))
+    return tensordot(x1, other, axes=((-1,), (-min(other.ndim, 2),))) if x1.ndim and other.ndim else x1 * other
+
+
+@composite
+def diagonal(x: Tensor, offset: int, axis1: int, axis2: int) -> Tensor:
+    return apply(manipulation.DIAGONAL, moveaxis(x, (axis1, axis2), (-2, -1)), offset=offset)
+
+
+@composite
+def trace(x: Tensor, offset: int, axis1: int, axis2: int) -> Tensor:
+    return diagonal(x, offset, axis1, axis2).sum(-1)
 
 
 @composite

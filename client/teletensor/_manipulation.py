@@ -8,6 +8,7 @@ from teletensor_proto.errors import ArgumentError, OutOfRangeError
 from teletensor_proto.ops import elementwise, manipulation, params
 
 from . import _dtypes
+from ._advice import advising
 from ._composite import along, axes_of, axis_of, composite
 from ._creation import asarray
 from ._dispatch import apply
@@ -43,11 +44,13 @@ def broadcast_to(x: Tensor, /, shape: int | Sequence[int]) -> Tensor:
     return apply(manipulation.BROADCAST_TO, x, shape=shape)
 
 
+@advising
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     """Join tensors along an axis, or flattened if `axis` is None."""
     return apply(manipulation.CONCAT, *arrays, axis=axis)
 
 
+@advising
 def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     return apply(manipulation.STACK, *arrays, axis=axis)

@@ -5,17 +5,18 @@ The functions need the Tensor class, so they are looked up in the package when a
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 
 import teletensor as tt
-from teletensor_proto.errors import ArgumentError, shown
+from teletensor_proto.errors import ArgumentError, DTypeError, shown
 from teletensor_proto.ops.objects import EVAL
 
 if TYPE_CHECKING:
     from ._dtypes import DTypeLike
     from ._reduction import Axes
+    from ._sorting import TopkResult
     from ._tensor import Operand, Tensor
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -37,8 +38,10 @@ class Methods:
         """See `tt.prod`."""
         return tt.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
 
-    def mean(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
-        """See `tt.mean`."""
+    def mean(self: Any, axis: "Axes" = None, dtype: "DTypeLike | None" = None, *, keepdims: bool = False) -> "Tensor":
+        """`tt.mean`, after a cast to `dtype` if there is one."""
+        if dtype is not None and (self := self.astype(dtype, copy=False)).dtype.kind in "biu":
+            raise DTypeError(f"needs a floating-point dtype, not {self.dtype}", "mean")
         return tt.mean(self, axis=axis, keepdims=keepdims)
 
     def max(self: Any, axis: "Axes" = None, *, keepdims: bool = False) -> "Tensor":
@@ -81,9 +84,68 @@ class Methods:
         """`tt.cumulative_prod`, by default of the flattened tensor."""
         return tt.cumulative_prod(self.reshape(-1) if axis is None else self, axis=axis, dtype=dtype)
 
-    def argsort(self: Any, axis: int = -1, *, descending: bool = False) -> "Tensor":
-        """See `tt.argsort`."""
-        return tt.argsort(self, axis=axis, descending=descending)
+    def argsort(self: Any, axis: int | None = -1, *, descending: bool = False) -> "Tensor":
+        """`tt.argsort`; with `axis=None`, of the flattened tensor."""
+        return tt.argsort(self.ravel() if axis is None else self, axis=axis or 0, descending=descending)
+
+    def topk(self: Any, k: int, axis: int = -1, *, largest: bool = True) -> "TopkResult":
+        """See `tt.topk`."""
+        return tt.topk(self, k, axis, largest=largest)
+
+    def nonzero(self: Any) -> tuple["Tensor", ...]:
+        """See `tt.nonzero`."""
+        return tt.nonzero(self)
+
+    def take(self: Any, indices: Any, axis: int | None = None) -> "Tensor":
+        """`tt.take`, by default from the flattened tensor."""
+        positions: Any = np.asarray(indices) if isinstance(indices, int) else indices
+        return tt.take(self.ravel() if axis is None else self, positions, axis=axis)
+
+    def repeat(self: Any, repeats: Any, *refused: Never, axis: int | None = None) -> "Tensor":
+        """`tt.repeat`, which repeats each element as NumPy does. PyTorch's `repeat` is `tt.tile`."""
+        if refused:
+            raise DTypeError("name the axis, as in x.repeat(2, axis=1); PyTorch's is tt.tile(x, (2, 1))", "repeat")
+        return tt.repeat(self, repeats, axis=axis)
+
+    def dot(self: Any, other: "Operand") -> "Tensor":
+        """NumPy's `dot`, which for vectors and matrices is `x @ other`."""
+        return tt._linalg.dot(self, other)
+
+    def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Tensor":
+        """A view of the diagonal of two axes, which becomes the last axis."""
+        return tt._linalg.diagonal(self, offset, axis1, axis2)
+
+    def trace(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Tensor":
+        """The sum along `diagonal`."""
+        return tt._linalg.trace(self, offset, axis1, axis2)
+
+    def abs(self: Any) -> "Tensor":
+        """See `tt.abs`."""
+        return tt.abs(self)
+
+    def exp(self: Any) -> "Tensor":
+        """See `tt.exp`."""
+        return tt.exp(self)
+
+    def log(self: Any) -> "Tensor":
+        """See `tt.log`."""
+        return tt.log(self)
+
+    def sqrt(self: Any) -> "Tensor":
+        """See `tt.sqrt`."""
+        return tt.sqrt(self)
+
+    def tanh(self: Any) -> "Tensor":
+        """See `tt.tanh`."""
+        return tt.tanh(self)
+
+    def pow(self: Any, exponent: "Operand") -> "Tensor":
+        """See `tt.pow`."""
+        return tt.pow(self, exponent)
+
+    def softmax(self: Any, axis: int = -1) -> "Tensor":
+        """See `tt.softmax`."""
+        return tt.softmax(self, axis)
 
     def clip(self: Any, min: "Operand | None" = None, max: "Operand | None" = None) -> "Tensor":
         """See `tt.clip`."""

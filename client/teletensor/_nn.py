@@ -5,6 +5,7 @@ from typing import Literal
 
 from teletensor_proto.ops import elementwise, indexing, nn
 
+from ._advice import advising
 from ._dispatch import apply
 from ._tensor import Tensor
 
@@ -14,6 +15,7 @@ def embedding(ids: Tensor, weight: Tensor, /) -> Tensor:
     return apply(indexing.EMBEDDING, ids, weight)
 
 
+@advising
 def softmax(x: Tensor, /, axis: int = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along an axis."""
     return apply(nn.SOFTMAX, x, axis=axis)

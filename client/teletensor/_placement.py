@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def arguments(device: Any, dtype: "DTypeLike | None") -> tuple[Any, "DTypeLike | None"]:
     """As in PyTorch, a dtype may stand alone in the device's place."""
-    is_dtype = not isinstance(device, str) or device.lower() in (*dtypes.NAMES, *dtypes.OBJECT_DTYPES)
+    is_dtype = not isinstance(device, str) or _dtypes.is_name(device)
     return (None, device) if dtype is None and is_dtype else (device, dtype)
 
 

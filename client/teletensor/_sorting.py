@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from teletensor_proto.ops import sorting
 
+from ._advice import advising
 from ._dispatch import apply, apply_many
 from ._gathering import take
 from ._tensor import Operand, Tensor
@@ -14,16 +15,19 @@ class TopkResult(NamedTuple):
     indices: Tensor
 
 
+@advising
 def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The values in order along an axis, with NaN as the greatest. It is always stable."""
     return apply(sorting.SORT, x, axis=axis, descending=descending)
 
 
+@advising
 def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that `sort` takes its values from."""
     return apply(sorting.ARGSORT, x, axis=axis, descending=descending)
 
 
+@advising
 def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopkResult:
     """The `k` largest or smallest `values` along an axis, in order, and their `indices`. Of ties the first win."""
     return TopkResult(*apply_many(sorting.TOPK, x, k=k, axis=axis, largest=largest))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Never, Self, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from teletensor_proto.layout import Spec
 from teletensor_proto.ops import Op, elementwise, linalg, manipulation
 
 from . import _dispatch, _dtypes, _indexing, _pickling, _placement, _printing, _storage, _transfer
+from ._advice import AbsentNames, lend_methods
 from ._autograd.methods import Gradients
 from ._autograd.tape import APART
 from ._methods import Methods
@@ -56,6 +57,10 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
     return forward, reflected, in_place
 
 
+def _divided(x1: Operand, x2: Operand) -> tuple["Tensor", "Tensor"]:
+    return _dispatch.apply(elementwise.FLOOR_DIVIDE, x1, x2), _dispatch.apply(elementwise.REMAINDER, x1, x2)
+
+
 def _comparison(op: Op) -> Callable[["Tensor", object], "Tensor"]:
     def method(self: "Tensor", other: Any) -> "Tensor":
         return compare(op, self, other) if _is_comparable(self, other) else NotImplemented
@@ -79,7 +84,11 @@ def compare(op: Op, x1: Operand, x2: Operand) -> "Tensor":
     return _dispatch.apply(op, comparable(x1, x2), comparable(x2, x1))
 
 
-class Tensor(Methods, Gradients):
+lend_methods(Methods, "Tensor")
+lend_methods(Gradients, "Tensor")
+
+
+class Tensor(Methods, Gradients, AbsentNames):
     """An array that lives on a server. Make one with `asarray` or another creation function.
 
     Ops on it are queued and return at once, with the result's shape and dtype known. Only fetching values waits.
@@ -100,8 +109,8 @@ class Tensor(Methods, Gradients):
     def __del__(self) -> None:
         if self._owner is None:
             self._queue.entries.append(self._id)
-            if self._storage is not None:
-                self._storage.views.discard(self._id)
+        if self._storage is not None:
+            self._storage.views.discard(self._id)
 
     @property
     def _place(self) -> Place:
@@ -126,6 +135,11 @@ class Tensor(Methods, Gradients):
     def size(self) -> int:
         """The number of elements."""
         return self._spec.size
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self._spec.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
@@ -182,11 +196,11 @@ class Tensor(Methods, Gradients):
         """Itself if it is contiguous, and else a copy that is."""
         return self if self._spec.contiguous else self.clone()
 
-    def view(self, dtype: "DTypeLike") -> "Tensor":
+    def view(self, dtype: "DTypeLike", *refused: Never) -> "Tensor":
         """A view of the same bits as another dtype. If their sizes differ, the last axis changes its length."""
-        if isinstance(dtype, int | tuple | list):
+        if refused or isinstance(dtype, int | np.integer | tuple | list):
             raise DTypeError("takes a dtype; for another shape use reshape", "view")
-        view = _dispatch.apply(manipulation.VIEW, self, dtype=_dtypes.resolve(dtype))
+        view = _dispatch.apply(manipulation.VIEW, self, dtype=_dtypes.resolve_for_bytes(dtype, "view"))
         if view.dtype != self.dtype:
             view._link = APART
         return view
@@ -202,6 +216,8 @@ class Tensor(Methods, Gradients):
 
     def resize_(self, shape: int | Sequence[int], strides: Sequence[int] | None = None) -> Self:
         """Give it another layout, over its elements in C order and then zeros. It must have no other views."""
+        if isinstance(strides, int) or getattr(strides, "ndim", None) == 0:
+            raise DTypeError("takes the shape as one tuple, as in resize_((3, 2)), and strides as another", "resize_")
         _storage.resize(self, shape, strides)
         return self
 
@@ -219,8 +235,8 @@ class Tensor(Methods, Gradients):
         queue, self._queue = self._queue, _FREED
         if self._owner is None:
             queue.entries.append(self._id)
-            if self._storage is not None:
-                self._storage.views.discard(self._id)
+        if self._storage is not None:
+            self._storage.views.discard(self._id)
         self._storage = self._owner = self._edge = self._link = self._grad = None
 
     def into_data(self, out: HostArray | None = None) -> HostArray:
@@ -296,7 +312,16 @@ class Tensor(Methods, Gradients):
         return _printing.describe(self)
 
     def __format__(self, specification: str) -> str:
-        return format(self.item(), specification) if specification else repr(self)
+        return format(self.item(), specification) if specification or (self.is_valid and not self.shape) else repr(self)
+
+    def __round__(self, ndigits: int | None = None) -> "Tensor":
+        return self.round(ndigits or 0)
+
+    def __divmod__(self, other: Operand) -> tuple["Tensor", "Tensor"]:
+        return _divided(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    def __rdivmod__(self, other: Operand) -> tuple["Tensor", "Tensor"]:
+        return _divided(other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     def __copy__(self) -> "Tensor":
         return self.__deepcopy__({})

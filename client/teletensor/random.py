@@ -1,4 +1,4 @@
-"""Random numbers, made on the server. The arguments are those of NumPy's `Generator`; the numbers are not.
+"""Random numbers, made on the server. The names follow NumPy's `Generator`; the numbers do not.
 
 Each session has a seed of its own, and each call takes the next stream of that seed. So the same calls after the
 same `seed` give the same numbers, whatever other sessions do.
@@ -15,7 +15,8 @@ import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
-from teletensor_proto.errors import ArgumentError
+from teletensor_proto.errors import ArgumentError, DTypeError, shown
+from teletensor_proto.hostdata import HostArray
 from teletensor_proto.ops import Op, params
 from teletensor_proto.ops import random as ops
 
@@ -28,6 +29,7 @@ from ._elementwise import minimum, nextafter, where
 from ._gathering import take
 from ._inspection import finfo
 from ._manipulation import broadcast_shapes
+from ._numpy.arguments import leaves
 from ._queue import OpQueue
 from ._session import current_queue
 from ._sorting import argsort
@@ -36,6 +38,8 @@ from ._tensor import Tensor
 __all__ = ["integers", "normal", "permutation", "seed", "uniform"]
 
 Size: TypeAlias = int | Sequence[int] | None
+
+_ABOUT_SIZE = "a shape goes in size="
 
 _streams: weakref.WeakKeyDictionary[OpQueue, tuple[int, Iterator[int]]] = weakref.WeakKeyDictionary()
 
@@ -67,6 +71,11 @@ def _parameters(size: Size, dtype: DTypeLike | None, *values: Any) -> tuple[tupl
     return shape, target, operands
 
 
+def _on_host(value: Any) -> HostArray | None:
+    """A parameter's values, if they can be checked without waiting."""
+    return None if any(isinstance(leaf, Tensor) for leaf in leaves(value)) else np.asarray(value, np.float64)
+
+
 @composite
 def uniform(
     low: float | Tensor = 0.0,
@@ -80,12 +89,15 @@ def uniform(
     """Uniform values from `low` up to, but without, `high`; NaN where tensors give these in the wrong order."""
     shape, target, (start, stop) = _parameters(size, dtype, low, high)
     limit = finfo(target).max
-    for bound in (start, stop):
-        if isinstance(bound, float) and not abs(bound) <= limit:
-            raise ArgumentError(f"the bounds must be finite in {target}, but one is {bound}")
+    lows, highs = _on_host(low), _on_host(high)
+    for bound, known in ((low, lows), (high, highs)):
+        if known is not None and not (abs(known) <= limit).all():
+            raise ArgumentError(f"the bounds must be finite in {target}, but one is {shown(bound)}")
+    if lows is not None and highs is not None and (lows > highs).any():
+        raise ArgumentError(
+            f"low must not be more than high, but they are {shown(low)} and {shown(high)}; {_ABOUT_SIZE}"
+        )
     ordered = start <= stop
-    if ordered is False:
-        raise ArgumentError(f"low must not be more than high, but they are {low} and {high}")
     if ordered is True and (start, stop) == (0, 1):
         return as_leaf(_draw(ops.UNIFORM, shape=shape, dtype=target), requires_grad)
     fractions = _draw(ops.UNIFORM, shape=shape, dtype=dtypes.widened(target))
@@ -107,10 +119,12 @@ def normal(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Normal values with the mean `loc` and the standard deviation `scale`."""
+    """Normal values with the mean `loc` and the standard deviation `scale`; NaN where a tensor's is negative."""
     shape, target, (mean, deviation) = _parameters(size, dtype, loc, scale)
-    if isinstance(deviation, float) and deviation < 0:
-        raise ArgumentError(f"the scale cannot be negative, but is {scale}")
+    if (scales := _on_host(scale)) is None:
+        deviation = where(deviation < 0, math.nan, deviation)
+    elif (scales < 0).any():
+        raise ArgumentError(f"the scale cannot be negative, but is {shown(scale)}")
     if isinstance(mean, float) and isinstance(deviation, float) and (mean, deviation) == (0, 1):
         return as_leaf(_draw(ops.NORMAL, shape=shape, dtype=target), requires_grad)
     values: Tensor = _draw(ops.NORMAL, shape=shape, dtype=dtypes.widened(target)) * deviation + mean
@@ -119,13 +133,25 @@ def normal(
 
 @composite
 def integers(
-    low: int, high: int | None = None, size: Size = None, *, dtype: DTypeLike | None = None, device: str | None = None
+    low: int,
+    high: int | None = None,
+    size: Size = None,
+    *,
+    dtype: DTypeLike | None = None,
+    endpoint: bool = False,
+    device: str | None = None,
 ) -> Tensor:
-    """Uniform integers from `low` up to, but without, `high`; with one bound, from 0 up to that."""
+    """Uniform integers from `low` up to `high`, which only `endpoint` includes; with one bound, from 0 up to that."""
+    for bound in (low, high):
+        if bound is not None and np.ndim(bound):
+            raise DTypeError(f"each bound is one integer, not {shown(bound)}; {_ABOUT_SIZE}")
     if high is None:
         low, high = 0, low
     # 2**64 itself is a valid end, but no 64-bit integer.
-    last = high - 1 if type(high) is int else params.integer(high) - 1
+    low, high = params.integer(low), high if type(high) is int else params.integer(high)
+    last = high if endpoint else high - 1
+    if last < low:
+        raise ArgumentError(f"low must be {'at most' if endpoint else 'less than'} high, but they are {low} and {high}")
     target = _dtypes.resolve(int if dtype is None else dtype)
     return _draw(ops.INTEGERS, low=low, last=last, shape=() if size is None else size, dtype=target)
 

@@ -1,29 +1,18 @@
 """Assertions on tensors."""
 
-from typing import Any
-
 from teletensor_proto import dtypes
 from teletensor_proto.errors import ArgumentError
 from teletensor_proto.objects import index_at
 from teletensor_proto.ops import params
 
-from ._comparison import distance, same
+from ._comparison import distance, same, unrounded
 from ._composite import composite
-from ._creation import asarray
 from ._elementwise import abs, isfinite
 from ._indexing import unravel
 from ._tensor import Operand, Tensor
 from ._transfer import read
 
 __all__ = ["assert_close"]
-
-
-def _beside(other: Any, value: Any) -> Tensor:
-    """Python floats are read in the other's precision, as they would be in an op."""
-    tensor = asarray(value, device=other.device if isinstance(other, Tensor) else None)
-    if isinstance(value, list | tuple | float | complex) and tensor.dtype.kind in "fc" and isinstance(other, Tensor):
-        return asarray(value, dtype=dtypes.promote(tensor.dtype, other.dtype), device=other.device)
-    return tensor
 
 
 def _too_far(actual: Tensor, expected: Tensor, atol: float, rtol: float) -> Tensor:
@@ -49,8 +38,8 @@ def assert_close(a: Operand, b: Operand, atol: float = 5e-4, rtol: float = 1e-4)
     __tracebackhide__ = True
     if min(params.NUMBER.parse(atol), params.NUMBER.parse(rtol)) < 0:
         raise ArgumentError(f"the tolerances cannot be negative, but are atol={atol} and rtol={rtol}")
-    actual = a if isinstance(a, Tensor) else _beside(b, a)
-    expected = _beside(actual, b)
+    actual = unrounded(a)
+    expected = unrounded(b).to(actual.device)
     if actual.shape != expected.shape:
         raise AssertionError(f"the shapes differ: {actual.shape} and {expected.shape}")
     if dtypes.is_object(actual.dtype) or dtypes.is_object(expected.dtype):

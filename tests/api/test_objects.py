@@ -65,3 +65,7 @@ def test_a_bad_packed_form_is_refused(packed, cause, api, untouched):
 def test_a_strided_view_cannot_leave_its_storage(layout, api, untouched):
     with untouched(api) as x:
         assert refusal(api.op, "as_strided", x, shape=[2], **layout).code == "index_out_of_range"
+
+
+def test_text_without_a_dtype_is_refused_with_the_dtype_to_add(http):
+    assert '"dtype": "string"' in refusal(http.post, "/v1/tensors", {"data": ["a", "b"]}).detail

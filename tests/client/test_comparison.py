@@ -1,5 +1,6 @@
 """Comparisons of whole tensors, and the small kernels that candle users look for."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -107,3 +108,20 @@ def test_casts_between_all_dtypes_take_strided_and_offset_inputs(layout, device_
 def test_normalize_sum_accumulates_in_float64():
     assert tt.normalize_sum(tt.asarray([1e8, 1, -1e8]), 0).tolist() == [1e8, 1, -1e8]
     assert tt.normalize_sum(tt.asarray([6e4, 6e4], dtype=tt.float16), 0).tolist() == [0.5, 0.5]
+
+
+@on_each_backend
+@pytest.mark.parametrize(
+    ("first", "second", "distance"),
+    [
+        *((np.int64([2**24]), [2.0**24 + 1], 1), (np.int64([2**24 + 1]), np.float32([2**24]), 1)),
+        *((np.float16([2048]), [2049], 1), (np.float32([1]), [1 + 2**-30], 2**-30), (np.int8([3]), [3.0], 0)),
+        *((np.uint64([1]), [1], 0), (np.uint64([2**62 + 1]), [2**62], 1), (np.uint64([2**64 - 1]), [-1], 2.0**64)),
+        (np.uint64([2**64 - 1]), [2**64 - 1], 0),
+    ],
+)
+def test_no_comparison_rounds_one_side_to_the_other(first, second, distance):
+    for pair in ((tt.asarray(first), second), (second, tt.asarray(first))):
+        assert (tt.mean_abs_diff(*pair).item(), tt.array_equal(*pair)) == (distance, not distance)
+        with pytest.raises(AssertionError, match="differ") if distance else contextlib.nullcontext():
+            tt.testing.assert_close(*pair, atol=0, rtol=0)

@@ -14,6 +14,8 @@ from tests.support.arrays import ALL_DTYPES, LAYOUTS, assert_identical, sample
 
 pytestmark = pytest.mark.usefixtures("session")
 
+MASKED = np.ma.masked_equal([1, 2], 2)
+
 
 def read_only(values):
     values.flags.writeable = False
@@ -140,7 +142,20 @@ def test_any_nonzero_byte_is_true():
         (lambda: tt.zeros((2**32, 2**32)), ValueError, "too large"),
         (lambda: tt.zeros((1,) * 33), ValueError, "limit of 32"),
         (lambda: tt.zeros(2.5), TypeError, "integer"),
-        (lambda: tt.zeros(2, dtype="float"), TypeError, "use one of"),
+        (lambda: tt.zeros(2, dtype="floaty"), TypeError, "use one of"),
+        (lambda: tt.zeros(2, dtype="U3"), TypeError, "use one of"),
+        (lambda: tt.zeros(2, dtype="f4,f4"), TypeError, "use one of"),
+        (lambda: tt.from_data(b"12", 1, ">i2"), TypeError, "little-endian"),
+        (lambda: tt.from_data(b"12", 1, np.dtype(">i2")), TypeError, "little-endian"),
+        (lambda: tt.from_data(MASKED, 2, "int64"), TypeError, "filled"),
+        (lambda: tt.asarray(MASKED), TypeError, "asarray: .*filled"),
+        (lambda: tt.asarray([[1, 2], MASKED]), TypeError, "filled"),
+        (lambda: tt.asarray([1.0, np.ma.masked]), TypeError, "filled"),
+        (lambda: tt.ones(2) + MASKED, TypeError, "add: .*filled"),
+        (lambda: tt.ones(2).copy_(MASKED), TypeError, "filled"),
+        (lambda: tt.asarray([np.float32(1), "a"]), TypeError, "mixes string"),
+        (lambda: tt.asarray([np.ones(1), np.array(["a"])]), TypeError, "mixes string"),
+        (lambda: tt.asarray(np.array([1, None])), TypeError, "but got None"),
         (lambda: tt.ones((32, 128)) @ tt.ones((64, 10)), ValueError, r"matmul: .*\(32, 128\) by \(64, 10\): 128 != 64"),
         (lambda: tt.ones(2) + tt.ones(3), ValueError, "add: cannot broadcast"),
         (lambda: tt.sum(tt.ones(2), axis=1), IndexError, "axis 1 is out of range"),
@@ -202,3 +217,23 @@ def test_the_callers_buffer_is_released_once_an_upload_returns():
     with mmap.mmap(-1, 5 << 20) as mapping:
         x = tt.from_data(mapping, 5 << 20, tt.uint8)
     assert x.item(-1) == 0
+
+
+def test_a_masked_array_that_hides_nothing_is_an_array():
+    assert tt.asarray(np.ma.masked_equal([1, 2], 3)).tolist() == [1, 2]
+
+
+def test_an_array_of_objects_is_read_like_a_list():
+    assert_identical(tt.asarray(np.array([[1, 2**62 + 1]], object)), np.array([[1, 2**62 + 1]]))
+    assert_identical(tt.asarray(np.array([1, 2.5], object)), np.float32([1, 2.5]))
+    assert_identical(tt.asarray(np.array([np.float64(0.1)], object)), np.array([0.1]))
+    assert_identical(tt.asarray(np.array([2**63], object), dtype=tt.uint64), np.uint64([2**63]))
+    assert tt.asarray((tt.symbol("S") * 2).eval(S=2).into_data()).item() == 4
+    assert tt.asarray([np.array("a"), "b"]).tolist() == ["a", "b"]
+
+
+def test_a_dtype_can_be_spelled_as_in_numpy():
+    for spelling in ("f4", "<f4", ">f4", "double", "float", "int", "?", "B", "c8"):
+        assert tt.zeros(1, dtype=spelling).dtype.name == tt.ones(1).to(spelling).dtype.name == np.dtype(spelling).name
+    assert [tt.arange(1).astype(each).tolist() for each in (str, "U", bytes, "S")] == [["0"], ["0"], [b"0"], [b"0"]]
+    assert tt.from_data(b"\1\0", 1, "<i2").tolist() == [1]

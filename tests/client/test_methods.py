@@ -1,5 +1,7 @@
 """The methods that people type by habit, against those of an array."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,17 @@ CALLS = [
     *("x.reshape(4, -1)", "x.reshape((6, 4))", "x.reshape(-1)", "x.mT.ravel()", "x.mT.flatten()"),
     *("x[:1, :1].squeeze()", "x[:1, :1].squeeze(1)", "x.swapaxes(0, -1)", "x.to_device(x.device)"),
     *("x.transpose()", "x.transpose(1, 2, 0)", "x.transpose((2, 0, 1))", "x[0].transpose(1, 0)"),
+    *("x.dot(x[0].T)", "x.dot(x.mT)", "x.dot(0.1)", "x.dot([0.1, 0.2, 0.3, 0.4])", "x.take(5)", "x.take([2, 0], 1)"),
+    *(
+        "x.repeat(2)",
+        "x.repeat([2, 1], axis=0)",
+        "x.trace()",
+        "x.trace(1, 1, 2)",
+        "x.diagonal()",
+        "x.diagonal(-1, 2, 0)",
+    ),
+    *("x.mean(dtype='f4')", "x.astype(int).mean(0, 'f8')", "x.argsort(axis=None)"),
+    *("round(x.sum(), 2)", "divmod(x, 0.7)[0]", "divmod(x, 0.7)[1]", "divmod(3, x)[1]"),
 ]
 
 
@@ -58,3 +71,45 @@ def test_a_transpose_that_pytorch_and_numpy_read_differently_is_refused(shape, s
 def test_rounding_integers_to_tens_is_refused_with_advice(session):
     with pytest.raises(ValueError, match="astype"):
         tt.arange(20).round(-1)
+
+
+def test_pytorchs_habitual_methods_give_what_the_functions_give(session):
+    x = tt.asarray([[0.5, 3], [2, -0.0]])
+    for name in ("abs", "exp", "log", "sqrt", "tanh"):
+        assert_close(getattr(x, name)(), getattr(tt, name)(x))
+    assert_close(x.pow(2), x * x)
+    assert_close(x.softmax(0), tt.softmax(x, 0))
+    assert x.topk(1, 0, largest=False).indices.tolist() == [[0, 1]]
+    assert ([each.tolist() for each in x.nonzero()], x.itemsize) == ([[0, 0, 1], [0, 1, 0]], 4)
+
+
+def test_a_single_value_is_formatted_bare(session):
+    x = tt.asarray([1.5])
+    assert f"{x[0]} {x[0]:.2f} {x.argmax()} {x}" == f"1.5 1.50 0 {x!r}"
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("copy", "x.clone()"), ("numel", "x.size"), ("add_", "+="), ("data", "x.detach()")]
+)
+def test_a_name_from_elsewhere_is_absent_and_says_what_to_type(name, advice, session):
+    x = tt.ones(1)
+    assert not hasattr(x, name) and not hasattr(tt.Tensor, name) and name not in dir(x)
+    with pytest.raises(AttributeError, match=re.escape(advice)):
+        getattr(x, name)
+    with pytest.raises(AttributeError, match=re.escape(advice)):
+        setattr(x, name, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        *(("x.sum(dim=0)", "sum: has no dim=; use axis="), ("x.max(keepdim=True)", "use keepdims=")),
+        *(("x.std(ddof=1)", "use correction="), ("tt.var(x, ddof=1)", "var: .*use correction=")),
+        *(("tt.mean(x, dim=0)", "use axis="), ("tt.concat([x], dim=0)", "use axis=")),
+        *(("x.sum(colour=1)", r"^Tensor\.sum\(\)"), ("x.detach(1)", r"^Tensor\.detach\(\)")),
+        *(("x.repeat(2, 1)", r"axis=1.*tt\.tile"), ("x.mean(dtype=int)", "floating-point")),
+    ],
+)
+def test_a_call_in_another_librarys_spelling_is_refused_with_advice(call, message, session):
+    with pytest.raises(TypeError, match=message):
+        eval(call, {"tt": tt, "x": tt.ones((2, 2))})

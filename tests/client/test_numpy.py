@@ -72,6 +72,13 @@ QUEUED = [
         np.matmul(x, v); np.vecdot(z, x); np.vecdot(x, y, axis=0)
         np.astype(x, np.int32); np.astype(i, float); np.copy(x); np.copy(x, order='K'); np.real(z); np.imag(z)
         np.imag(x); np.real(i)
+        np.append(x, 0.1); np.append(x, y, 0); np.append([], large); np.column_stack([v, x.T]); np.column_stack([point])
+        np.split(x, 2, 1); np.split(v, [1, -1, 9]); np.array_split(v, 3); np.array_split(x, 5); np.hsplit(v, 2)
+        np.hsplit(x, [1]); np.vsplit(x, 3); np.fliplr(cube); np.flipud(v); np.ptp(x); np.ptp(small, 0, keepdims=True)
+        np.diag(v); np.diag(gaps[0], 2); np.diag(mask[0], -1); np.diag(x, k=1)
+        np.rot90(x); np.rot90(x, 2); np.rot90(cube, -1, (2, 0)); np.rot90(x, 4)
+        np.average(x, 0); np.average(x, weights=y); np.average(i, 1, v, keepdims=True); np.average(v, weights=k)
+        np.average(cube, (2, 1), x.T); np.average(single, 1, [0.1, 0.2, 0.3, 0.4])
         np.zeros_like(i); np.ones_like(i, float); np.ones_like(x, dtype=complex); np.empty_like(nothing, 'i4')
         np.full_like(x, 0.1); np.full_like(i, 2.7); np.full_like(i, 0.1, dtype=float); np.full_like(x, v)
         np.tril(cube, -1); np.triu(x, k=1); np.triu(v)
@@ -133,6 +140,7 @@ QUEUED = [
 ]
 WAIT_ONCE = cases("""
     np.nonzero(i); np.where(mask); np.repeat(v, k); np.nanargmax(gaps); np.nanargmin(gaps, 0, keepdims=True)
+    np.argwhere(mask); np.argwhere(point)
     np.unique(i); np.unique(gaps); np.unique(gaps, equal_nan=False); np.unique(i, True, True, True)
     np.unique(gaps, return_inverse=True, return_counts=True); np.unique(nothing, return_index=True)
     np.unique_all(gaps); np.unique_counts(i); np.unique_inverse(i); np.sort(np.unique_values(i))
@@ -158,6 +166,8 @@ REFUSED = cases("""
     np.add(x, cube.mT); np.sum(x, axis=2); np.concatenate([x, v]); np.reshape(x, 5); np.max(nothing)
     np.add(x, y, dtype=int); np.nanargmax(gaps, 1); np.linalg.inv(square * 0); np.take(v, [4]); np.exp(x, out=i)
     np.sum(x, 0, out=y); np.var(x, ddof=1, correction=1); np.clip(x, 0, 1, min=0); np.where(mask, x)
+    np.split(v, 3); np.array_split(v, 0); np.vsplit(v, 2); np.fliplr(v); np.diag(cube); np.rot90(v); np.ptp(mask)
+    np.average(x, weights=v); np.average(x, 0, v)
     np.add(small, 1, out=np.zeros(4, 'u1')); np.linalg.pinv(x, 0.1, rtol=0.1)
 """)
 WRITES = cases("""
@@ -351,3 +361,12 @@ def test_another_librarys_array_gets_its_turn(session):
         __array_function__ = __array_ufunc__
 
     assert np.add(tt.ones(2), Other()) == np.concatenate([tt.ones(2), Other()]) == "theirs"
+
+
+@pytest.mark.parametrize(
+    "case", cases("np.real(x); np.split(x, 3)[1]; np.fliplr(x)[0]; np.rot90(x)[0]; np.rot90(x, 0)")
+)
+def test_a_write_to_a_view_that_numpy_gives_reaches_the_tensor(case, session):
+    arrays, tensors = Inputs(np.copy), Inputs(tt.asarray)
+    on_arrays(case, arrays)[0] = on_tensors(case, session, tensors)[0][0] = 9
+    assert_identical(tensors["x"], arrays["x"])

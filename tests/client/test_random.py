@@ -121,8 +121,9 @@ def test_bounds_that_are_far_apart_do_not_overflow():
     assert stats.kstest(x, stats.uniform(-3e38, 6e38).cdf).pvalue > UNLIKELY
 
 
-def test_tensor_bounds_in_the_wrong_order_give_nan():
+def test_tensor_parameters_that_make_no_distribution_give_nan():
     assert tt.isnan(tt.random.uniform(tt.asarray([0, 2]), 1)).tolist() == [False, True]
+    assert tt.isnan(tt.random.normal(0, tt.asarray([1, -1]))).tolist() == [False, True]
 
 
 def test_parameters_broadcast_and_give_each_element_a_draw_of_its_own():
@@ -176,9 +177,22 @@ def test_a_permutation_of_a_tensor_moves_whole_lines_of_a_copy():
         *("seed(-1)", "seed(2**64)", "seed(1.5)", "uniform(1, 0)", "uniform(size=-1)", "uniform(dtype='int8')"),
         *("uniform(0, float('inf'))", "uniform(0, 1e6, dtype='float16')", "uniform([0, 0], 1, 3)"),
         *("normal(0, -1)", "normal(device='cuda:7')", "integers(0)", "integers(3, 3)", "integers(1.5)"),
+        *("uniform([0, float('nan')])", "normal(0, [-1.0, 1])", "normal(0, np.float32(-1))", "integers(0, [2, 3])"),
         *("integers(300, dtype='int8')", "integers(3, dtype='float32')", "permutation(-1)", "permutation(1.5)"),
     ],
 )
 def test_a_bad_argument_is_refused_by_the_call_under_its_name(call):
     with pytest.raises(tt.TeletensorError, match=f"^{call.partition('(')[0]}: "):
         eval(call, vars(tt.random))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"), [("uniform((2, 3))", "size="), ("integers((2, 3))", "size="), ("integers(5, 5)", "5 and 5")]
+)
+def test_a_refusal_speaks_of_what_was_typed(call, message):
+    with pytest.raises(tt.TeletensorError, match=message):
+        eval(call, vars(tt.random))
+
+
+def test_an_endpoint_can_be_drawn():
+    assert set(tt.random.integers(126, 127, 99, dtype=tt.int8, endpoint=True).tolist()) == {126, 127}

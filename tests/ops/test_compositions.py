@@ -224,3 +224,72 @@ def test_every_function_of_the_standard_is_there_with_its_parameters(module):
             theirs, mine = (inspect.signature(getattr(xp, name)).parameters.values() for xp in (strict, ours))
             by_keyword = {each.name for each in theirs if each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD)}
             assert by_keyword <= {each.name for each in mine if each.kind is not each.POSITIONAL_ONLY}, name
+
+
+def test_einsum_keeps_half_precision_intermediates_in_float32():
+    many, small = tt.ones(70000, dtype=tt.float16), tt.full(1, 1e-3, dtype=tt.float16)
+    assert_close(tt.einsum("i,j->", many, small), np.float16(70))
+    assert_close(tt.einsum("i,i,j->j", many, many, small), np.float16([70]))
+
+
+@pytest.mark.parametrize("subscripts", ["i,i->", "i,j->", "ij,jk->ik", "ii,i->i", "i,i,i->i", "ij,j,j->i"])
+def test_einsum_broadcasts_a_length_of_1_to_0(subscripts):
+    terms = subscripts.partition("->")[0].split(",")
+    for lengths in itertools.product((0, 1), repeat=len(terms)):
+        arrays = [np.full((length,) * len(term), np.inf) for term, length in zip(terms, lengths, strict=True)]
+        assert_close(tt.einsum(subscripts, *arrays), np.einsum(subscripts, *arrays), str(lengths))
+
+
+MATRIX, INTEGERS = [[2.0, 1.0], [1.0, 3.0]], [[1, 0], [0, 1]]
+# A value for each required parameter that a matrix does not suit, by its name or by the function's too.
+ARGUMENTS = {
+    **dict.fromkeys(("axis", "start", "source"), 0),
+    **dict.fromkeys(("stop", "destination", "k", "n", "shift", "repeats", "pad_width", "fill_value"), 1),
+    **dict.fromkeys(("kernel_size", "output_size"), 1),
+    **dict.fromkeys(("index", "indices", "ids", "embedding.input"), INTEGERS),
+    **dict.fromkeys(("shape", "repetitions"), (2, 2)),
+    **dict.fromkeys(("searchsorted.x1", "outer.x1", "outer.x2"), MATRIX[0]),
+    **dict.fromkeys(("cross.x1", "cross.x2"), [1.0, 2.0, 3.0]),  # noqa: RUF024 - never changed
+    **dict.fromkeys(("take.x", "cumulative_sum.x", "cumulative_prod.x"), MATRIX[0]),
+    **{"dtype": tt.int8, "axes": (1, 0), "strides": (1, 1), "normalized_shape": 2, "cross_entropy.target": [0, 1]},
+}
+NOT_OF_VALUES = ("empty_like", "dropout", "shares_memory")
+
+
+def functions_of_tensors():
+    for module in (tt, tt.linalg, tt.fft, tt.nn.functional):
+        for name in module.__all__:
+            if inspect.isfunction(function := getattr(module, name)):
+                required = [
+                    each for each in inspect.signature(function).parameters.values() if each.default is each.empty
+                ]
+                if required and required[0].annotation in (tt.Tensor, "Tensor") and name not in NOT_OF_VALUES:
+                    yield pytest.param(function, required, id=f"{module.__name__}.{name}")
+
+
+@pytest.mark.parametrize(("function", "required"), list(functions_of_tensors()))
+def test_a_function_takes_lists_and_arrays_where_it_takes_tensors(function, required):
+    name = function.__name__
+    usual = [[MATRIX]] if name.endswith("2d") else INTEGERS if name.startswith(("bitwise", "logical")) else MATRIX
+    values = [ARGUMENTS.get(f"{name}.{each.name}", ARGUMENTS.get(each.name, usual)) for each in required]
+    if name == "batch_norm":  # its running statistics can be written to, so they must be tensors
+        values[1:] = tt.zeros(2), tt.ones(2)
+
+    def result(convert):
+        given = function(*(convert(value) if isinstance(value, list) else value for value in values))
+        return given if isinstance(given, tuple) else (given,)
+
+    expected = result(tt.asarray)
+    for convert in (list, lambda value: tt.asarray(value).into_data()):
+        for actual, wanted in zip(result(convert), expected, strict=True):
+            assert_close(actual, wanted)
+
+
+def test_a_list_can_be_given_by_the_name_of_a_tensor_parameter():
+    assert tt.nn.functional.mse_loss(tt.ones(2), target=[1.0, 3.0]).item() == 2
+
+
+def test_a_list_can_be_given_for_an_optional_tensor():
+    image = tt.ones((1, 1, 1, 1))
+    assert tt.nn.functional.conv2d(image, image, [2.0]).item() == 3
+    assert tt.nn.functional.conv2d(image, image, bias=np.float32([2])).item() == 3

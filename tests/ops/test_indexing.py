@@ -65,7 +65,7 @@ def test_a_mask_with_the_wrong_number_of_values_is_an_error_and_writes_nothing(c
     x = tt.arange(5)
     x[x > 1] = tt.zeros(count, dtype=tt.int64)
     with pytest.raises(
-        ValueError, match=rf"3 elements are true or nonzero, but {count} were expected \(.*test_indexing.py"
+        ValueError, match=rf"3 elements are true or nonzero, but {count} were expected; x\[mask\] = .*test_indexing.py"
     ):
         x.tolist()
     assert x.tolist() == [0, 1, 2, 3, 4]
@@ -124,3 +124,11 @@ def test_iterating_gives_views_of_the_rows():
     for number, row in enumerate(x):
         row += number + 1
     assert x.tolist() == [[1, 1], [2, 2]]
+
+
+def test_a_mask_that_cannot_select_so_many_values_is_refused_at_the_call(device_session):
+    x = tt.arange(3)
+    with pytest.raises(ValueError, match="selects at most 3 elements, but 4 values"):
+        x[x > 0] = [1, 2, 3, 4]
+    with pytest.raises(ValueError, match="selects 1 elements, but 2 values"):
+        x[[True, False, False]] = [1, 2]

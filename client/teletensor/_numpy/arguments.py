@@ -53,8 +53,9 @@ def exact(value: Any) -> Any:
 
 
 def as_tensor(value: Any) -> Tensor:
-    """For the places where NumPy makes an array even of a scalar."""
-    return asarray(np.asarray(value) if isinstance(value, float | complex) else value)
+    """For the places where NumPy makes an array even of a scalar, and a float64 one of an empty list."""
+    is_double = isinstance(value, float | complex) or (isinstance(value, list | tuple) and not value)
+    return asarray(np.asarray(value) if is_double else value)
 
 
 def _is(value: Any, default: Any) -> bool:

@@ -10,14 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import teletensor as tt
-from teletensor_proto.errors import ArgumentError
+from teletensor_proto.errors import ArgumentError, DTypeError
 
 from .. import _elementwise, _padding
 from .._composite import axes_of
 from .._sets import Groups
-from .._statistics import operand_like
+from .._statistics import floating_dtypes, operand_like
 from .._tensor import Tensor
-from . import missing
+from . import arranging, missing
 from .arguments import as_tensor
 
 Table: TypeAlias = dict[str, Callable[..., Any]]
@@ -108,10 +108,22 @@ def _hstack(tup: Any) -> Tensor:
     return tt.concat(parts, axis=min(parts[0].ndim - 1, 1))
 
 
-def _dot(a: Any, b: Any) -> Tensor:
-    if not (np.ndim(a) and np.ndim(b)):
-        return tt.multiply(as_tensor(a), as_tensor(b))
-    return tt.tensordot(a, b, axes=((-1,), (-min(np.ndim(b), 2),)))
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+    a = as_tensor(a)
+    if weights is None:
+        return tt.mean(a, axis=axis, keepdims=keepdims)
+    weights, axes = as_tensor(weights), axes_of(a, axis)
+    if weights.shape != a.shape:
+        if axis is None:
+            raise DTypeError("needs an axis, since the weights have another shape")
+        if weights.shape != tuple(a.shape[at] for at in axes):
+            raise ArgumentError(f"weights of shape {weights.shape} do not fit {a.shape} along {axis}", "numpy.average")
+        weights = tt.permute_dims(weights, np.argsort(axes).tolist())
+        weights = weights.reshape([length if at in axes else 1 for at, length in enumerate(a.shape)])
+    wide, result = floating_dtypes(a.astype(tt.result_type(a, weights), copy=False))
+    weights = tt.astype(weights, wide, copy=False)
+    total: Tensor = (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+    return total.astype(result, copy=False)
 
 
 def _take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
@@ -227,7 +239,7 @@ def _like(function: Callable[..., Tensor]) -> Callable[..., Any]:
 # These have our signatures, or differ only in taking more by position.
 _SAME = (
     *("astype", "broadcast_to", "cumulative_prod", "cumulative_sum", "expand_dims"),
-    *("imag", "isin", "matrix_transpose", "moveaxis", "nonzero", "real", "reshape", "squeeze"),
+    *("isin", "matrix_transpose", "moveaxis", "nonzero", "reshape", "squeeze"),
     *("tile", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "meshgrid"),
 )
 
@@ -241,6 +253,8 @@ FUNCTIONS: Table = {
     ),
     "iscomplexobj": lambda x: x.dtype.kind == "c",
     "isrealobj": lambda x: x.dtype.kind != "c",
+    "real": lambda val: val.real,
+    "imag": lambda val: val.imag,
     "copy": lambda a: a.clone(),
     **{f"{name}_like": _like(getattr(tt, f"{name}_like")) for name in ("empty", "zeros", "ones")},
     "full_like": _full_like,
@@ -252,6 +266,11 @@ FUNCTIONS: Table = {
     "broadcast_arrays": lambda *args: tt.broadcast_arrays(*map(as_tensor, args)),
     "vstack": lambda tup: tt.concat([_at_least(2, part) for part in tup]),
     "hstack": _hstack,
+    "append": lambda arr, values, axis=None: tt.concat((as_tensor(arr), as_tensor(values)), axis=axis),
+    **{name: getattr(arranging, name) for name in ("split", "array_split", "hsplit", "vsplit")},
+    **{name: getattr(arranging, name) for name in ("column_stack", "diag", "rot90", "argwhere")},
+    "fliplr": lambda m: tt.flip(m, axis=1),
+    "flipud": lambda m: tt.flip(m, axis=0),
     "atleast_1d": lambda a: _at_least(1, a),
     "atleast_2d": lambda a: _at_least(2, a),
     "ravel": lambda a: a.ravel(),
@@ -278,6 +297,8 @@ FUNCTIONS: Table = {
     "amax": _without_dtype(tt.max),
     "amin": _without_dtype(tt.min),
     "count_nonzero": _without_dtype(tt.count_nonzero),
+    "average": _average,
+    "ptp": lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims),
     "var": _spread(tt.var),
     "std": _spread(tt.std),
     "cumsum": Tensor.cumsum,
@@ -302,14 +323,12 @@ FUNCTIONS: Table = {
     "searchsorted": lambda a, v, side="left", sorter=None: tt.searchsorted(a, as_tensor(v), side=side, sorter=sorter),
     "unique": _unique,
     # Linear algebra.
-    "dot": _dot,
+    "dot": lambda a, b: as_tensor(a).dot(as_tensor(b)),
     "einsum": lambda *operands: tt.einsum(*operands) if isinstance(operands[0], str) else NotImplemented,
     "outer": lambda a, b: tt.linalg.outer(_flat_unless(a, None), _flat_unless(b, None)),
     "tensordot": lambda a, b, axes=2: tt.tensordot(a, b, axes=axes),
-    "diagonal": lambda a, offset=0, axis1=0, axis2=1: tt.linalg.diagonal(
-        tt.moveaxis(a, (axis1, axis2), (-2, -1)), offset=offset
-    ),
-    "trace": lambda a, offset=0, axis1=0, axis2=1: np.diagonal(a, offset, axis1, axis2).sum(-1),
+    "diagonal": lambda a, offset=0, axis1=0, axis2=1: a.diagonal(offset, axis1, axis2),
+    "trace": lambda a, offset=0, axis1=0, axis2=1: as_tensor(a).trace(offset, axis1, axis2),
     **{f"linalg.{name}": getattr(tt.linalg, name) for name in tt.linalg.__all__},
     "linalg.norm": _norm,
     "linalg.pinv": _pinv,

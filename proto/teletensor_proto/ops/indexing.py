@@ -138,7 +138,9 @@ def _embedding(device: str, ids: Spec, weight: Spec) -> Call:
 def _written_dtype(target: Spec, value: Operand, shape: Shape) -> DType:
     """Check that `value` can fill `shape` elements of `target`, and give the dtype that it is held in."""
     if target.repeats_elements():
-        raise ArgumentError("cannot write to a broadcast view, or another whose elements repeat; clone it first")
+        raise ArgumentError(
+            "cannot write to a broadcast view, or another whose elements repeat or interleave; clone it first"
+        )
     if isinstance(value, type):
         return scalar_dtype(value, target.dtype)
     dtypes.require_cast(value.dtype, target.dtype)
@@ -168,7 +170,10 @@ def _index_add(device: str, target: Spec, value: Operand, *indices: Spec, axis: 
 
 
 def miscounted(found: int, size: int) -> ArgumentError:
-    return ArgumentError(f"{found} elements are true or nonzero, but {size} were expected")
+    return ArgumentError(
+        f"{found} elements are true or nonzero, but {size} were expected; "
+        "x[mask] = values needs a value for each true element of the mask, or one for all"
+    )
 
 
 def _nonzero(device: str, x: Spec, *, size: int) -> Call:

@@ -120,7 +120,9 @@ class Op:
         objects = [x.dtype for x in tensors if is_object(x.dtype)] or {arguments.get("dtype")} & OBJECT_DTYPES.keys()
         rule = self.object_rule if objects else self.rule
         if rule is None:
-            raise DTypeError(f"does not work on {next(iter(objects))} tensors; convert with astype")
+            refused = str(next(iter(objects)))
+            advice = "use //" if (self.name, refused) == ("divide", "dim") else "convert with astype"
+            raise DTypeError(f"does not work on {refused} tensors; {advice}")
         call = rule(next(iter(devices), device), *operands, **arguments)
         if objects:
             call.on_objects, call.work = True, _OBJECT_SLOWDOWN * call.work

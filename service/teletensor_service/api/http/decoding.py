@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,6 +48,7 @@ _SPELLINGS = {
 }
 # What curl, wget and fetch call a body when they are not told otherwise.
 _UNSTATED = ("", "application/x-www-form-urlencoded", "text/plain")
+_DIM = re.compile(rb"(?i)dim(?!s)")
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 Document = TypeVar("Document", bound=pydantic.BaseModel)
@@ -83,7 +85,8 @@ async def read_document(request: Request, model: type[Document], convert: Callab
         value = _parse_json(body) if media_type == JSON else wire.unpack(memoryview(body))
         return convert(_validated(value, model))
 
-    return decode() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(decode)
+    # Even a short dim can take a while to parse.
+    return decode() if len(body) <= _INLINE_BYTES and not _DIM.search(body) else await asyncio.to_thread(decode)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -153,6 +156,15 @@ def argument_from(value: object) -> TensorRef | Scalar:
         raise DTypeError(f'an argument is {{"tensor": ID}} or a number, not {shown(value)}') from None
 
 
+def _element_from(value: object) -> Scalar:
+    try:
+        return number_from(value)
+    except DTypeError as error:
+        if not isinstance(value, str | bytes):
+            raise
+        raise DTypeError(f'{error.message}; for such data add "dtype": "{objects.dtype_of(value)}"') from None
+
+
 def _from_base64(value: object) -> object:
     try:
         return base64.b64decode(value, validate=True) if isinstance(value, str) else value
@@ -178,7 +190,9 @@ def values_from(tensor: models.InlineTensor) -> HostTensor:
         hostdata.require_byte_count(len(tensor.data), spec)
         array = np.frombuffer(tensor.data, np.uint8).view(dtype)
     else:
-        array = hostdata.from_nested(tensor.data, dtype, dtypes.FLOAT32, number_from)
+        array = hostdata.from_nested(
+            tensor.data, dtype, dtypes.FLOAT32, _element_from if dtype is None else number_from
+        )
     if spec and spec.shape != array.shape and (spec.size != array.size or (array.ndim > 1 and array.size)):
         raise ArgumentError(f"the data has shape {array.shape}, which does not match the shape {spec.shape}")
     return HostTensor(array.reshape(spec.shape) if spec else array, array.dtype if dtype is None else dtype)
