@@ -19,7 +19,7 @@ OPS_HEAD = """
 These are what [HTTP](http.md), [gRPC](grpc.md) and the [stream](protocol.md) take by name; all other functions are
 compositions of them. `x|scalar` may be a number, and `*xs` is one or more tensors. `float_dtype` is the dtype of
 integers that become floats. An op marked ¹ takes [string, bytes or dim](strings.md) tensors, and one marked ² writes
-to its first operand.
+in place.
 
 | op | operands | kwargs | gives |
 |---|---|---|---|"""
@@ -35,10 +35,16 @@ def _call(name: str, function: Callable[..., Any]) -> str:
     return f"{name}{inspect.Signature(bare)}"
 
 
+def _constructed() -> list[Any]:
+    """The classes that a program calls."""
+    members = (getattr(module, name) for module in (tt.nn, tt.optim) for name in module.__all__)
+    return [tt.GradScaler, *filter(inspect.isclass, members)]
+
+
 def _table(title: str, members: Iterable[tuple[str, Any]]) -> Iterator[str]:
     yield f"\n## {title}\n\n| name | does |\n|---|---|"
     for name, member in members:
-        if inspect.isfunction(member) or isinstance(member, property):
+        if inspect.isfunction(member) or isinstance(member, property) or any(member is each for each in _constructed()):
             summary = (inspect.getdoc(member) or "").partition("\n")[0]
             yield _row(f"`{name if isinstance(member, property) else _call(name, member)}`", summary)
 
@@ -49,19 +55,25 @@ def _op_row(op: Op) -> str:
     return _row(name, ", ".join(op.operands).replace("*", "\\*"), ", ".join(kwargs), op.summary.replace("*", "\\*"))
 
 
-def _tensor_attributes() -> list[str]:
+def _public_modules(module: Any) -> Iterator[Any]:
+    yield module
+    for name in module.__all__:
+        if inspect.ismodule(getattr(module, name)):
+            yield from _public_modules(getattr(module, name))
+
+
+def _attributes(kind: type) -> list[tuple[str, Any]]:
     """Without the names that only raise an AttributeError with advice."""
-    return [name for name in dir(tt.Tensor) if name[0] != "_" and hasattr(tt.Tensor, name)]
+    return [(name, getattr(kind, name)) for name in dir(kind) if name[0] != "_" and hasattr(kind, name)]
 
 
 def page() -> str:
     lines = [HEAD.rstrip()]
-    members = {name: getattr(tt, name) for name in tt.__all__}
-    modules = [tt, *(member for member in members.values() if inspect.ismodule(member))]
-    for module in modules:
+    for module in _public_modules(tt):
         title = f"`{module.__name__.replace('teletensor', 'tt')}`"
         lines += _table(title, ((name, getattr(module, name)) for name in sorted(module.__all__)))
-    lines += _table("`Tensor`", ((name, getattr(tt.Tensor, name)) for name in _tensor_attributes()))
+    for kind in (tt.Tensor, tt.nn.Module, tt.optim.Optimizer, tt.GradScaler):
+        lines += _table(f"`{kind.__name__}`", _attributes(kind))
     return "\n".join((*lines, OPS_HEAD, *(_op_row(OPS[name]) for name in sorted(OPS)), ""))
 
 

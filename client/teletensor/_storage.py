@@ -136,6 +136,9 @@ def resize(x: "Tensor", shape: int | Sequence[int], strides: Sequence[int] | Non
         added = _creation.tensor_from(blank, x.dtype, x._place)
         flat = _dispatch.apply(manipulation.CONCAT, flat, as_strided(added, spec.extent - x.size, 0))
     resized = as_strided(flat, spec.shape, spec.strides)
+    if resized._storage is not x._storage:
+        x._queue.round_trips += 1
+        x._queue.wait(x._queue.submit(Request((wire.DESCRIBE, (resized._id,)))))
     take_over(x, resized)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from teletensor_proto import dtypes, hostdata, objects, wire
 from teletensor_proto.dtypes import DType
-from teletensor_proto.errors import ArgumentError, DTypeError, OutOfMemoryError, format_bytes, shown
+from teletensor_proto.errors import ArgumentError, DTypeError, OutOfMemoryError, TeletensorError, format_bytes, shown
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Shape, dense
 from teletensor_proto.ops.objects import UNPACK
@@ -33,16 +33,34 @@ _CHUNKS_IN_FLIGHT = 12
 _TENSORS_IN_BATCH = 4096
 
 
+@contextlib.contextmanager
+def _noting_other_errors(queue: OpQueue, requests: Iterable[Request]) -> Iterator[None]:
+    """The server takes every error that it sends as raised, so those behind the first must not get lost."""
+    try:
+        yield
+    except TeletensorError as first:
+        for request in requests if first.op else ():
+            try:
+                queue.wait(request)
+            except TeletensorError as other:
+                if str(other) != str(first) and f"also {other}" not in getattr(first, "__notes__", ()):
+                    first.add_note(f"also {other}")
+                if isinstance(other, ConnectionError):
+                    break
+        raise
+
+
 def replies(queue: OpQueue, requests: Iterable[Request]) -> Iterator[wire.Reply]:
     """One round trip, as far as the caller can tell: later requests go out while earlier ones are answered."""
     queue.round_trips += 1
     in_flight: collections.deque[Request] = collections.deque()
-    for request in requests:
-        in_flight.append(queue.submit(request))
-        if len(in_flight) == _CHUNKS_IN_FLIGHT:
+    with _noting_other_errors(queue, in_flight):
+        for request in requests:
+            in_flight.append(queue.submit(request))
+            if len(in_flight) == _CHUNKS_IN_FLIGHT:
+                yield queue.wait(in_flight.popleft())
+        while in_flight:
             yield queue.wait(in_flight.popleft())
-    while in_flight:
-        yield queue.wait(in_flight.popleft())
 
 
 def begin_upload(place: Place, shape: Shape, dtype: DType, data: bytes | None = None) -> "Tensor":
@@ -193,9 +211,10 @@ def _download_mixed(tensors: Sequence["Tensor"]) -> list[HostArray]:
     requests = [queue.submit(Request((wire.READ, ((packed._id, 0, None),)))) for packed in packs]
     try:
         queue.round_trips += not numeric
-        arrays = _download_numbers(numeric) if numeric else []
-        for group, packed, request in zip(groups.values(), packs, requests, strict=True):
-            arrays += _unpacked(group, packed, queue.wait(request))
+        with _noting_other_errors(queue, requests):
+            arrays = _download_numbers(numeric) if numeric else []
+            for group, packed, request in zip(groups.values(), packs, requests, strict=True):
+                arrays += _unpacked(group, packed, queue.wait(request))
     finally:
         for packed in packs:
             packed.free()

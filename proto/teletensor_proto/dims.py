@@ -14,8 +14,9 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 from .errors import ArgumentError, ScalarOverflowError, TooLargeError, shown
 
-# The characters in an expression's canonical text. This bounds its terms, its degree and every operation's time.
+# The characters and the terms in an expression's canonical text. They bound its degree and every operation's time.
 MAX_LENGTH = 1024
+MAX_TERMS = 64
 MAX_NESTING = 16
 MAX_NAME_LENGTH = 64
 
@@ -44,8 +45,9 @@ class Dim:
         self._text = " + ".join(map(_term_text, terms)).replace("+ -", "- ")
         inner = [factor.numerator for product, _ in terms for factor in product if factor.numerator]
         self._nesting: int = max((each._nesting + 1 for each in inner), default=0)
-        if len(self._text) > MAX_LENGTH or self._nesting > MAX_NESTING:
-            raise TooLargeError(f"a dim is limited to {MAX_LENGTH} characters and {MAX_NESTING} nested divisions")
+        if len(self._text) > MAX_LENGTH or len(terms) > MAX_TERMS or self._nesting > MAX_NESTING:
+            limits = f"{MAX_LENGTH} characters, {MAX_TERMS} terms and {MAX_NESTING} nested divisions"
+            raise TooLargeError(f"a dim is limited to {limits}")
 
     def __repr__(self) -> str:
         return self._text
@@ -170,7 +172,7 @@ def evaluate(value: Value, values: Mapping[str, int]) -> Value:
 
 def parse(text: str) -> Value:
     """An expression as Python would read it, of integers, symbols, parentheses, `+`, `-`, `*` and `//`."""
-    if len(text) > 4 * MAX_LENGTH:
+    if len(text) > 4 * MAX_LENGTH or len("".join(text.split())) > MAX_LENGTH:
         raise TooLargeError(f"a dim is limited to {MAX_LENGTH} characters")
     tokens = ["", *reversed(_TOKEN.findall(text))]
 

@@ -5,6 +5,7 @@ little-endian 64-bit length for each element in C order, and then the elements e
 dim as the UTF-8 of its canonical text.
 """
 
+import decimal
 import functools
 import itertools
 import math
@@ -52,7 +53,16 @@ def _number(text: str | bytes, dtype: DType) -> dtypes.Scalar:
         return _BOOLEANS[text.lower()]
     if dtype.kind in "iu":
         return _integer(int(text), dtype)
-    return complex(text) if dtype.kind == "c" else float(text)
+    return complex(text) if dtype.kind == "c" else _float(text, dtype)
+
+
+def _float(text: str, dtype: DType) -> float:
+    """A float64 that rounds to the `dtype` nearest to the text, even if the nearest float64 lies on a tie."""
+    value = float(text)
+    may_be_tie = dtype.itemsize < 8 and value and math.isfinite(value) and math.frexp(value)[0] * 2**25 % 1 == 0
+    if may_be_tie and (exact := decimal.Decimal(text)) != value:
+        return math.nextafter(value, math.inf if exact > value else -math.inf)
+    return value
 
 
 def _integer(value: dims.Value, dtype: DType) -> int:

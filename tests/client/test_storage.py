@@ -93,7 +93,7 @@ def test_item_takes_an_index_for_each_axis_or_a_flat_position():
     x = grid().T
     assert [x.item(1, 2), x.item((1, 2)), x.item(-1, 0), x.item(5), x.item(-1)] == [9, 9, 3, 9, 11]
     for index in [(4, 0), (12,), (0, 0, 0)]:
-        with pytest.raises(IndexError):
+        with pytest.raises(IndexError, match=r"^item: "):
             x.item(*index)
 
 
@@ -187,6 +187,9 @@ def test_a_bit_cast_of_a_pending_result_sees_its_values():
         ("x.view(tt.bool)", "a bool holds only 0 or 1"),
         ("x.view(tt.string)", "does not work on string"),
         ("x.view((4, 3))", "use reshape"),
+        ("x.view(4, 3)", "use reshape"),
+        ("x.view('>i4')", "view: reads little-endian"),
+        ("x.resize_(3, 2)", r"resize_: .*resize_\(\(3, 2\)\)"),
         ("x.narrow(1, 2, 5)", "narrow: 2 to 5 is not a range within axis 1"),
         ("x.subtensor((1, 1), (1, 4))", "subtensor: 1 to 5 is not a range"),
         ("x.subtensor((3,))", "index 3 is out of range"),
@@ -260,3 +263,10 @@ def test_print_options_change_tensors_and_leave_numpy(monkeypatch):
     assert np.get_printoptions() == numpys
     with pytest.raises(ValueError, match="edgeitems must be at least 1"):
         tt.set_printoptions(edgeitems=0)
+
+
+def test_a_resize_that_finds_no_room_leaves_the_tensor():
+    x = tt.arange(4)
+    with pytest.raises(MemoryError):
+        x.resize_(10**12)
+    assert x.tolist() == [0, 1, 2, 3]

@@ -168,6 +168,7 @@ def test_dims_are_computed_compared_and_evaluated(session):
     [
         ("tt.asarray([1, S + N]).eval(S=1).astype(tt.int64)", "N . 1 at index 1 to int64: the symbol N has no value"),
         ("S // 0", "floor_divide: a dim is divided by a positive integer only, not by 0"),
+        ("S / 2", "divide: .*use //"),
         ("4 // S", "not by S"),
         ("(S * 2**62).eval(S=2)", "does not fit a dim"),
         ("math.prod([S + N + 1] * 40)", "limited to 1024 characters"),
@@ -206,3 +207,25 @@ def test_object_dtypes_are_not_numeric():
     for dtype in dtypes.OBJECT_DTYPES.values():
         assert not tt.isdtype(dtype, ("numeric", "bool")) and not tt.can_cast(dtype, tt.float64)
         assert dtype != tt.int64 and tt.int64 != dtype
+
+
+def test_a_write_through_a_huge_grid_of_indices_is_refused_and_not_spelt_out(device_session):
+    x, rows = tt.asarray([["a"]]), tt.zeros((20_000, 1), dtype=tt.int64)
+    x[rows, rows.T] = "z"
+    with pytest.raises(MemoryError):
+        device_session.sync()
+    assert x.item() == "a"
+
+
+def test_a_string_is_rounded_once_to_float32(device_session):
+    assert tt.asarray(["7.038531e-26", "16777217"]).astype(tt.float32).view(tt.uint32).tolist() == [
+        0x15AE43FD,
+        0x4B800000,
+    ]
+
+
+def test_a_read_that_meets_two_failed_writes_tells_both(device_session):
+    text, numbers = tt.asarray(["a"]), tt.zeros(1)
+    text[[7]], numbers[[8]] = "z", 1
+    with pytest.raises(IndexError, match=r"(?s)index 8 .*also index_assign: index 7 "):
+        tt.read([text, numbers])

@@ -145,6 +145,17 @@ def strided(x, shape, strides, storage_offset):
     return np.ndarray(shape, x.dtype, x.tobytes(), storage_offset * x.itemsize, [x.itemsize * step for step in strides])
 
 
+def stepped(optimizer):
+    def step(x, grad):
+        x.grad = grad
+        optimizer([x], lr=0.25).step()
+        x.grad = None
+        return x
+
+    return step
+
+
+STEPS = [case((7, 11), (7, 11)), case((), ()), case((0, 3), (0, 3))]
 SAME_SIZE = {"bool": "bool", "complex128": "complex128"}
 ROWS = np.array([[3, 0], [-1, 3]])
 EVERYTHING = slice(None)
@@ -237,6 +248,17 @@ RECORDS = {
         np.copy,
         ANY,
         [case(np.arange(-3, 9).reshape(3, 4)), case(np.array(5)), case(np.zeros((0, 2), int))],
+    ),
+    "sgd_step": Record(
+        stepped(tt.optim.SGD), in_float64(lambda x, g: x - g / 4), REAL_FLOATING, STEPS, exact=False, special=False
+    ),
+    "adam_step": Record(
+        stepped(tt.optim.Adam),
+        in_float64(lambda x, g: x - g / (abs(g) + 1e-8) / 4),
+        REAL_FLOATING,
+        STEPS,
+        exact=False,
+        special=False,
     ),
     "clone": Record(lambda x: x.clone(), np.copy, ANY, UNARY),
     "concat": Record(

@@ -221,3 +221,15 @@ def test_a_third_party_adds_a_backend_by_entry_point(tmp_path, monkeypatch):
         assert (tt.devices(), x.tolist()) == (["cpu", "toy:3"], [0, 2, 4])
         with pytest.raises(ValueError, match="sort: the device toy:3 has no kernel for this op"):
             tt.sort(x).into_data()
+
+
+def test_a_run_that_fails_leaves_nothing_on_either_device(two_cpus_server):
+    steps = [
+        {"op": "zeros", "kwargs": {"shape": 9, "device": "cpu:1"}, "outputs": ["a"]},
+        {"op": "zeros", "kwargs": {"shape": 9}, "outputs": ["b"]},
+        {"op": "negative", "args": [{"tensor": "a"}], "outputs": ["c"]},
+        {"op": "add", "args": [{"tensor": "c"}, {"tensor": "b"}], "outputs": ["d"]},
+    ]
+    with httpx.Client(base_url=two_cpus_server.http_url, trust_env=False) as http:
+        assert http.post("/v1/run", json={"ops": steps, "outputs": ["d"]}).status_code == 422
+        assert http.get("/v1/tensors").json() == {"tensors": []}

@@ -2,7 +2,7 @@
 
 Invariants:
 - A node is younger than the nodes of its inputs, so going from young to old is a valid order for backward.
-- A node refers to no tensor that has an edge, so there are no cycles, and dropping a result frees what it saved.
+- A node refers to no tensor or storage record that has an edge, so there are no cycles, and dropping a result frees what it saved.
 - A saved value never changes: `protect` gives it a copy just before a write to its storage.
 """
 
@@ -62,15 +62,15 @@ class Saved:
         """With `edge`, ops on the value are recorded as if on the tensor that was saved."""
         if edge is None:
             return self.tensor
-        twin = _twin(self.tensor)
+        twin = _twin(self.tensor, _storage.storage_of(self.tensor))
         twin._owner, twin._edge = self.tensor, edge
         return twin
 
 
-def _twin(x: "Tensor") -> "Tensor":
+def _twin(x: "Tensor", storage: "_storage.Storage") -> "Tensor":
     """Another object for the same handle. One of the two must become the other's owner."""
     twin = _tensor.new_tensor(x._queue, x._spec)
-    twin._id, twin._storage, twin._link = x._id, _storage.storage_of(x), APART
+    twin._id, twin._storage, twin._link = x._id, storage, APART
     return twin
 
 
@@ -82,7 +82,9 @@ def save(x: "Tensor") -> Saved:
     saved = storage.saved.get(x._id)
     if saved is None:
         if x._owner is None:
-            x._owner = _twin(x)
+            # A record of its own, since the storage's has an edge. Writes through either protect the same values.
+            x._owner = _twin(x, record := _storage.Storage(storage.spec, x._id))
+            record.saved = storage.saved
         saved = storage.saved[x._id] = Saved(x._owner)
     return saved
 

@@ -3,7 +3,7 @@
 import math
 
 import teletensor as tt
-from teletensor_proto.errors import ArgumentError
+from teletensor_proto.errors import ArgumentError, DTypeError, shown
 
 from .. import _autocast
 from .._autograd.history import any_recorded, with_derivative
@@ -55,6 +55,8 @@ def batch_norm(
     In training it uses the batch's statistics and moves the running ones toward them; otherwise it uses those.
     """
     for each in (running_mean, running_var, weight, bias):
+        if not isinstance(each, Tensor | None):
+            raise DTypeError(f"the statistics, weight and bias are tensors or None, not {shown(each)}")
         if input.ndim < 2 or (each is not None and each.shape != input.shape[1:2]):
             raise ArgumentError(f"shape {input.shape} does not have the {0 if each is None else each.size} channels")
     axes, by_channel = (0, *range(2, input.ndim)), (slice(None), *(None,) * (input.ndim - 2))

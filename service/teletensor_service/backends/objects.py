@@ -35,7 +35,8 @@ def key_of(indices: Sequence[HostArray], axis: int) -> tuple[Any, ...]:
 def _comparison(compare: Callable[[Any, Any], bool]) -> Kernel:
     def kernel(shape: Shape, dtype: DType, *operands: HostTensor) -> Iterable[bool]:
         common = next(x.dtype for x in operands if x.dtype.kind == "O")
-        return map(compare, *(elements(shape, common, x) for x in operands))
+        # A loop in Python, which unlike `map` lets go of the GIL between long strings.
+        return (compare(*pair) for pair in zip(*(elements(shape, common, x) for x in operands), strict=True))
 
     return kernel
 

@@ -132,7 +132,9 @@ class Interpreter:
             handles[outputs[0]] = Handle(operands[0].storage, call.outputs[0])
             return
 
-        if self.quick_only and (call.work >= _QUICK_WORK or (op.writes and _is_large_and_shared(operands[0]))):
+        if self.quick_only and (
+            call.work >= _QUICK_WORK or call.on_objects or (op.writes and _is_large_and_shared(operands[0]))
+        ):
             raise _NotQuickError
         self._bound_work(call)
         operands = [
@@ -323,6 +325,7 @@ class Interpreter:
                 raise _NotQuickError
             sources = [table.find(tensor_id) for tensor_id in operands]
             require_passed(inherited_checks(sources))
+            self._bound_work(Call(Effect.COMPUTE, (), objects.PACK_WORK * sum(each.spec.size for each in sources)))
             table.handles[outputs[0]] = objects.pack(table, sources)
         elif name in wire.TRANSFERS:
             raise MalformedError("needs a new id for each tensor that it makes")

@@ -104,8 +104,13 @@ class Pool:
         return buffer
 
     def charge(self, buffer: Buffer, change: int, account: Account) -> None:
-        if change > 0:
-            self._make_room(change, account)
+        try:
+            self._make_room(max(change, 0), account)
+        except OutOfMemoryError:
+            reached, limit = format_bytes(buffer.capacity + change), format_bytes(self.limit)
+            raise OutOfMemoryError(
+                f"the elements take {reached} or more, which the {limit} limit of {self.backend.device} does not leave"
+            ) from None
         buffer.capacity += change
         self._count(change, change, account)
 

@@ -26,6 +26,7 @@ from .storage import Handle, HandleTable, Operand, Storage
 
 # How far memory can run ahead of its charge, beside one element; and the size of a piece for the device.
 _STEP = 1 << 16
+PACK_WORK = 1000
 
 
 def _on_host(table: HandleTable, operand: Operand, scratch: Scratch) -> HostTensor:
@@ -110,6 +111,8 @@ def write(table: HandleTable, target: Handle, value: Handle, indices: Sequence[O
         positions = [_on_host(table, index, scratch).array.astype(np.intp) for index in indices]
         key = distinct = key_of(positions, axis)
         if positions:
+            # Stands for the three arrays that finding the distinct places takes.
+            scratch((3, *np.broadcast_shapes(*(each.shape for each in positions))), dtypes.INT64)
             lengths = target.spec.shape[axis : axis + len(positions)]
             places = np.unique(np.ravel_multi_index(tuple(positions), lengths, mode="wrap"))
             distinct = key_of(np.unravel_index(places, lengths), axis)

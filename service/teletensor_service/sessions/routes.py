@@ -39,7 +39,6 @@ class Routes:
         return self._homes.get(tensor_id, self._devices[0]) if type(tensor_id) is int else self._devices[0]
 
     def steps(self, instructions: Sequence[Any], strict: bool) -> Iterator[Stretch | Move]:
-        """Lazily, so that instructions after a step that fails a strict job leave no trace here."""
         stretch = None
         for instruction in instructions:
             for step in self._place(instruction, strict):
@@ -56,7 +55,9 @@ class Routes:
 
     def _place(self, instruction: Any, strict: bool) -> Sequence[Stretch | Move]:
         if type(instruction) is int:
-            return [Stretch(self._homes.pop(instruction, self._devices[0]), [instruction])]
+            # An id is forgotten here even if a failure keeps its free from running, so an unknown one may be anywhere.
+            home = self._homes.pop(instruction, None)
+            return [Stretch(device, [instruction]) for device in self._devices if home in (device, None)]
         if not wire.is_well_formed(instruction):
             return [Stretch(self._devices[0], [instruction])]
         name, outputs, operands, attrs, site = instruction
