@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.support.server import Server
 
-from . import array_api, compute, files, footprint, protocol
+from . import array_api, compute, files, footprint, models, protocol
 from .measure import Bench, Benchmark, print_row
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "import": footprint.import_time,
     "huge": protocol.huge_transfer,
     "load": files.large_file,
+    **models.BENCHMARKS,
 }
 _ISOLATED = "BENCHMARK_IS_ISOLATED"
 
@@ -34,7 +35,8 @@ def _move_to_own_network() -> None:
     enter += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
         sys.exit("the rpc benchmark needs `unshare` and `ip` to make a private network; name the others to run them")
-    os.execvpe("unshare", [*enter, sys.executable, "-m", "benchmarks", *sys.argv[1:]], os.environ | {_ISOLATED: "1"})
+    environment = os.environ | {_ISOLATED: "1", "HF_HUB_OFFLINE": "1"}
+    os.execvpe("unshare", [*enter, sys.executable, "-m", "benchmarks", *sys.argv[1:]], environment)
 
 
 def main() -> None:
@@ -46,6 +48,8 @@ def main() -> None:
     if unknown := set(names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     if "rpc" in names and _ISOLATED not in os.environ:
+        if models.BENCHMARKS.keys() & set(names):
+            models.download()
         _move_to_own_network()
 
     with Server(device=arguments.device) as server:

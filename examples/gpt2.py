@@ -63,7 +63,8 @@ class Attention(nn.Module):
         attended = functional.scaled_dot_product_attention(
             query, key, value, dropout_p=self.dropout_p if self.training else 0, is_causal=start == 0
         )
-        return self.c_proj.forward(attended.swapaxes(1, 2).reshape(x.shape))
+        x = self.c_proj(attended.swapaxes(1, 2).reshape(x.shape))
+        return x
 
 
 class Block(nn.Module):
@@ -79,7 +80,8 @@ class Block(nn.Module):
 
     def forward(self, x: tt.Tensor, cache: tt.Tensor | None, start: int) -> tt.Tensor:
         x = x + self.drop(self.attn(self.ln_1(x), cache, start))
-        return x + self.drop(self.mlp(self.ln_2(x)))
+        x = x + self.drop(self.mlp(self.ln_2(x)))
+        return x
 
 
 class Transformer(nn.Module):
@@ -95,7 +97,8 @@ class Transformer(nn.Module):
         x = self.drop(self.wte(ids) + self.wpe.weight[start : start + ids.shape[1]])
         for number, block in enumerate(self.h):
             x = block(x, caches[number] if caches else None, start)
-        return self.ln_f.forward(x)
+        normalized: tt.Tensor = self.ln_f(x)
+        return normalized
 
 
 class GPT2(nn.Module):

@@ -61,7 +61,8 @@ class ResNet18(nn.Module):
         x = functional.max_pool2d(functional.relu(self.bn1(self.conv1(x))), 3, stride=2, padding=1)
         for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
             x = layer(x)
-        return self.fc.forward(x.mean((2, 3)))
+        logits: tt.Tensor = self.fc(x.mean((2, 3)))
+        return logits
 
 
 def folder_of(name: str, files: list[str]) -> Path:

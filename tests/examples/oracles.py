@@ -2,10 +2,6 @@
 
 import re
 
-from huggingface_hub import hf_hub_download
-
-from examples import resnet
-
 # From timm's parameter names to those of transformers.
 _RESNET_NAMES = [
     (r"^conv1", "resnet.embedder.embedder.convolution"),
@@ -19,13 +15,13 @@ _RESNET_NAMES = [
 ]
 
 
-def resnet18():
+def resnet18(folder):
     """timm itself needs torchvision, whose wheels on PyPI do not load beside PyTorch's CPU build."""
     from safetensors.torch import load_file
     from transformers import ResNetConfig, ResNetForImageClassification
 
     weights = {}
-    for name, weight in load_file(hf_hub_download(resnet.MODEL, "model.safetensors")).items():
+    for name, weight in load_file(f"{folder}/model.safetensors").items():
         for pattern, replacement in _RESNET_NAMES:
             name = re.sub(pattern, replacement, name)
         weights[name] = weight

@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_images
 
 import teletensor as tt
-from examples.resnet import load, preprocess, read_image
+from examples.resnet import FILES, MODEL, folder_of, load, preprocess, read_image
 from tests.examples import oracles
 
 WHITE = [255, 255, 255]
@@ -22,11 +22,11 @@ def photos():
 def test_the_logits_agree_with_pytorch(roomy_session, photos):
     import torch
 
-    model, config = load()
+    (model, config), reference = load(), oracles.resnet18(folder_of(MODEL, FILES))
     images = np.stack([preprocess(read_image(photo), config) for photo in photos])
 
     with tt.no_grad(), torch.no_grad():
-        ours, theirs = model(tt.asarray(images)).into_data(), oracles.resnet18()(torch.tensor(images)).logits.numpy()
+        ours, theirs = model(tt.asarray(images)).into_data(), reference(torch.tensor(images)).logits.numpy()
 
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3, strict=True)
 
