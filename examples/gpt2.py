@@ -63,8 +63,8 @@ class Attention(nn.Module):
         attended = functional.scaled_dot_product_attention(
             query, key, value, dropout_p=self.dropout_p if self.training else 0, is_causal=start == 0
         )
-        x = self.c_proj(attended.swapaxes(1, 2).reshape(x.shape))
-        return x
+        mixed: tt.Tensor = self.c_proj(attended.swapaxes(1, 2).reshape(x.shape))
+        return mixed
 
 
 class Block(nn.Module):
@@ -80,8 +80,8 @@ class Block(nn.Module):
 
     def forward(self, x: tt.Tensor, cache: tt.Tensor | None, start: int) -> tt.Tensor:
         x = x + self.drop(self.attn(self.ln_1(x), cache, start))
-        x = x + self.drop(self.mlp(self.ln_2(x)))
-        return x
+        change: tt.Tensor = self.drop(self.mlp(self.ln_2(x)))
+        return x + change
 
 
 class Transformer(nn.Module):

@@ -48,7 +48,7 @@ def test_distilgpt2_has_the_losses_of_pytorch_and_waits_once_for_all_steps(roomy
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    np.testing.assert_allclose(trainer.losses, losses, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(trainer.losses, losses, rtol=0, atol=2e-4)
     assert losses[-1] < losses[0] - 1
 
 
