@@ -80,8 +80,8 @@ class Block(nn.Module):
 
     def forward(self, x: tt.Tensor, cache: tt.Tensor | None, start: int) -> tt.Tensor:
         x = x + self.drop(self.attn(self.ln_1(x), cache, start))
-        change: tt.Tensor = self.drop(self.mlp(self.ln_2(x)))
-        return x + change
+        result: tt.Tensor = x + self.drop(self.mlp(self.ln_2(x)))
+        return result
 
 
 class Transformer(nn.Module):
