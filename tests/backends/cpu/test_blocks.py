@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from teletensor_proto.layout import dense
 from teletensor_service.backends.cpu import CpuBackend, blocks, machine
+from teletensor_service.backends.graph import INPUT, Graph, Node, Reduction
 
 
 @given(st.lists(st.integers(1, 7), max_size=4).map(tuple), st.integers(1, 40))
@@ -49,3 +50,24 @@ def test_cores_and_memory_follow_the_tightest_cgroup(files, tmp_path, monkeypatc
     monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
     assert (machine.usable_cores(), machine.usable_memory()) == (1, 1 << 20)
+
+
+@pytest.mark.parametrize("block_elements", [7, 600, 1 << 14])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_sum_has_the_same_bits_read_in_place_strided_or_fused(block_elements, dtype, monkeypatch):
+    monkeypatch.setattr("teletensor_service.backends.cpu.blocks.BLOCK_ELEMENTS", block_elements)
+    backend, rng, dtype = CpuBackend(2), np.random.default_rng(0), np.dtype(dtype)
+    alone = Graph((Node(INPUT, (), dtype),), (), Reduction("sum", 0, dtype))
+    fused = Graph((*alone.nodes, Node("positive", (0,), dtype)), (), Reduction("sum", 1, dtype))
+    for _ in range(60):
+        rank = rng.integers(1, 5)
+        shares = rng.dirichlet(np.full(rank, 0.7))
+        shape = tuple(round((60 * block_elements) ** share) for share in shares)
+        axes = tuple(axis for axis in range(rank) if rng.random() < 0.5)
+        x = rng.standard_normal(shape, np.float32).astype(dtype)
+        results = []
+        for graph, source in ((alone, x), (alone, np.asfortranarray(x)), (fused, x)):
+            results.append(np.empty([1 if axis in axes else n for axis, n in enumerate(shape)], dtype))
+            backend.plan(graph).run(shape, [source], results[-1:], axes, np.empty)
+        assert len({result.tobytes() for result in results}) == 1, (shape, axes)
+        np.testing.assert_allclose(results[0], x.astype(complex).sum(axes, keepdims=True), atol=0.02, rtol=1e-4)

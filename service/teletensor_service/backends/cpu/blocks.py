@@ -104,6 +104,9 @@ class Workers:
             other.result()
 
 
+ONE_THREAD = Workers(1)
+
+
 def reserve(scratch: Scratch, nbytes: int) -> None:
     """Charge what a library is about to allocate by itself. The pages that stand for it are never touched."""
     if nbytes > _UNCHARGED_BYTES:

@@ -1,7 +1,7 @@
 """Runs a fused graph a block at a time, so that its temporaries stay in cache.
 
 Results do not depend on what was fused: blocks depend on the shape alone, every node runs the same loop
-that it would run alone, and it always writes to contiguous memory.
+that it would run alone, and it always writes to contiguous rows.
 """
 
 import math
@@ -91,24 +91,22 @@ class BlockedPlan:
         axes: Shape,
         scratch: Scratch,
     ) -> None:
-        blocks = Blocks(shape)
-        evaluate = self._evaluator(shape, blocks, inputs, outputs)
         reduction = self._graph.reduction
+        if reduction and len(self._graph.nodes) == len(outputs) == 1 and inputs[0].shape == shape:
+            reduce_blocks(reduction.kernel, inputs[0], shape, axes, outputs[0], self._workers)
+            return
+        blocks = Blocks(shape)
+        evaluate = self._evaluator(shape, bool(blocks.grid or reduction), inputs, outputs)
         if reduction is None:
             self._workers.each(blocks.count, lambda number: evaluate(blocks[number]))
         else:
+            source = reduction.source
             reduce_blocks(
-                reduction.kernel,
-                lambda block: evaluate(block)[reduction.source],
-                shape,
-                blocks,
-                axes,
-                outputs[-1],
-                self._workers,
+                reduction.kernel, lambda tile: evaluate(tile)[source], shape, axes, outputs[-1], self._workers
             )
 
     def _evaluator(
-        self, shape: Shape, blocks: Blocks, inputs: Sequence[HostArray], outputs: Sequence[HostArray]
+        self, shape: Shape, is_cut: bool, inputs: Sequence[HostArray], outputs: Sequence[HostArray]
     ) -> Callable[[Block], list[Any]]:
         """A function that computes and stores one block, and gives the value of each node that is kept."""
         constants: list[Any] = [None] * len(self._graph.nodes)
@@ -134,7 +132,7 @@ class BlockedPlan:
         copied.sort(key=lambda pair: pair[0] not in self._leaves)
 
         steps, register_dtypes = self._steps, self._register_dtypes
-        whole = np.broadcast_to(False, shape) if blocks.grid else None
+        whole = np.broadcast_to(False, shape) if is_cut else None
         registers_by_thread: dict[tuple[int, Shape], list[HostArray]] = {}
 
         def evaluate(block: Block) -> list[Any]:

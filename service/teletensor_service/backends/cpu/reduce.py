@@ -1,8 +1,9 @@
-"""Reductions, block by block, in an order that depends on shape, axes and dtype alone."""
+"""Reductions, tile by tile, in an order that depends on shape, axes and dtype alone."""
 
+import itertools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from teletensor_proto.hostdata import HostArray, cast
 from teletensor_proto.layout import Shape
 
 from ..interface import Kernel, Scratch
-from .blocks import Block, Blocks, Workers, unravel
+from . import blocks
+from .blocks import ONE_THREAD, Block, Blocks, Workers, unravel
 
 if TYPE_CHECKING:
     from .backend import CpuBackend
@@ -28,6 +30,8 @@ _COMBINE: dict[str, np.ufunc] = {
 }
 # A reduction with few independent results is split into about this many tasks, however many threads there are.
 _TASKS = 16
+_ROWS = 64
+_MOST_WIDENING = 16
 
 
 def _running_dtype(combine: np.ufunc, dtype: DType) -> DType:
@@ -37,51 +41,91 @@ def _running_dtype(combine: np.ufunc, dtype: DType) -> DType:
     return dtype
 
 
+def _cuts(length: int, most: int) -> list[slice]:
+    count = -(-length // max(most, 1))
+    return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
+
+
+def _tiles(shape: Shape, axes: Shape, widening: int = 1) -> list[list[slice]]:
+    """The ranges of each axis. `widening` lengthens those of the kept axes alone."""
+    is_tall = len(shape) - 1 not in axes
+    room, lengths = blocks.BLOCK_ELEMENTS, [1] * len(shape)
+    # Where rows are added to one another, a tile takes a stretch of many rows rather than all of one.
+    row_room = max(room // _ROWS, 4) if is_tall and axes else room
+    last_reduced = max(axes, default=-1)
+    for axis in range(len(shape) - 1, -1, -1):
+        lengths[axis] = max(min(shape[axis], row_room if axis > last_reduced else room), 1)
+        room, row_room = room // lengths[axis], row_room // lengths[axis]
+    room *= widening
+    for axis in range(len(shape) - 1, -1, -1):
+        if axis not in axes:
+            growth = max(min(room, -(-shape[axis] // lengths[axis])), 1)
+            lengths[axis], room = lengths[axis] * growth, room // growth
+    return list(map(_cuts, shape, lengths))
+
+
+def _can_read_in_place(x: HostArray, axes: Shape) -> bool:
+    """Whether NumPy reduces any tile of `x` in the order in which it would reduce a contiguous copy of it."""
+    consecutive = not axes or axes[-1] - axes[0] == len(axes) - 1
+    return x.flags.c_contiguous and consecutive and x.shape[-1:] != (1,) and not dtypes.is_half(x.dtype)
+
+
 def reduce_blocks(
     kernel: str,
-    values_of: Callable[[Block], HostArray],
+    source: HostArray | Callable[[Block], HostArray],
     shape: Shape,
-    blocks: Blocks,
     axes: Shape,
     out: HostArray,
     workers: Workers,
 ) -> None:
-    """Reduce the values of every block, each asked for once, into `out`, which has length 1 along `axes`."""
+    """Reduce an array, or values that are asked for once for each tile, into `out`, of length 1 along `axes`."""
     combine = _COMBINE[kernel]
     count = math.prod(shape[axis] for axis in axes)
-    # Blocks that differ only along reduced axes form a group, and feed one region of the output.
-    group_grid = tuple(1 if axis in axes else length for axis, length in enumerate(blocks.grid))
-    member_grid = tuple(length if axis in axes else 1 for axis, length in enumerate(blocks.grid))
-    groups, members = math.prod(group_grid), math.prod(member_grid)
+    tiles = _tiles(shape, axes)
+    # Tiles that differ only along reduced axes form a group, and feed one region of the output.
+    members = math.prod(len(tiles[axis]) for axis in axes)
+    groups = math.prod(map(len, tiles)) // members
     parts = min(members, max(_TASKS // groups, 1))
+    in_place = isinstance(source, np.ndarray) and _can_read_in_place(source, axes)
+    widening = min(groups // (2 * workers.count), _MOST_WIDENING)
+    if in_place and parts == 1 and widening > 1:
+        # With no temporaries to keep in cache, fewer calls are quicker. They add each result in the same order.
+        tiles = _tiles(shape, axes, widening)
+    values_of = source.__getitem__ if isinstance(source, np.ndarray) else source
+    group_grid = tuple(1 if axis in axes else len(cuts) for axis, cuts in enumerate(tiles))
     totals: dict[int, HostArray] = {}
 
-    def reduce_block(group: int, member: int) -> HostArray:
-        position = map(sum, zip(unravel(group, group_grid), unravel(member, member_grid), strict=True))
-        block = blocks.at(position)
-        values = values_of(block)
-        values = cast(values, dtypes.widened(values.dtype))
-        return np.asarray(combine.reduce(values, axis=axes, dtype=values.dtype, keepdims=True))
+    def reduce_tile(tile: Block) -> HostArray:
+        values = values_of(tile or (...,))
+        if not in_place:
+            values = cast(values, dtypes.widened(values.dtype))
+        return np.asarray(combine.reduce(values, axes, values.dtype, None, True))
+
+    def ranges_of(group: int) -> list[list[slice]]:
+        places = enumerate(zip(tiles, unravel(group, group_grid), strict=True))
+        return [cuts if axis in axes else [cuts[at]] for axis, (cuts, at) in places]
 
     def store(group: int, total: HostArray) -> None:
         if kernel == "mean":
             total = total.astype(_running_dtype(combine, total.dtype), copy=False) / count
-        out[blocks.at(unravel(group, group_grid))] = total
+        out[*(cuts[0] for cuts in ranges_of(group)), ...] = total
 
     def reduce_part(task: int) -> None:
         group, part = divmod(task, parts)
-        first, *others = range(members * part // parts, members * (part + 1) // parts)
-        total = reduce_block(group, first)
+        own = itertools.islice(
+            itertools.product(*ranges_of(group)), members * part // parts, members * (part + 1) // parts
+        )
+        total = reduce_tile(next(own))
         if members > 1:
             total = total.astype(_running_dtype(combine, total.dtype), copy=False)
-        for member in others:
-            combine(total, reduce_block(group, member), out=total)
+        for tile in own:
+            combine(total, reduce_tile(tile), out=total)
         if parts == 1:
             store(group, total)
         else:
             totals[task] = total
 
-    workers.each(groups * parts, reduce_part)
+    workers.each(math.prod(group_grid) * parts, reduce_part)
     for group in range(groups if parts > 1 else 0):
         total = totals[group * parts]
         for part in range(1, parts):
@@ -97,20 +141,25 @@ def position_kernel(find: Callable[..., HostArray]) -> Kernel:
         rows = x.transpose(*kept, *axes)
         out = out.reshape(rows.shape[: len(kept)])
         wide = dtypes.widened(x.dtype)
-        blocks = Blocks(rows.shape, whole=len(axes))
+        # Where nothing is copied, a piece need not stay in cache.
+        elements = blocks.BLOCK_ELEMENTS * (_MOST_WIDENING if rows.flags.c_contiguous and wide == x.dtype else 1)
+        tasks = Blocks(rows.shape, whole=len(axes), elements=elements)
 
         def search(number: int) -> None:
-            block, region = rows[blocks[number]], out[blocks[number]]
+            block, region = rows[tasks[number]], out[tasks[number]]
             # More than one piece only where a single row is longer than a block.
-            best, start, positions = [], 0, []
-            for piece in Blocks(block.shape):
-                values = cast(block[piece], wide).reshape(region.size, -1)
-                found = find(values, axis=1)
-                positions.append(found + start)
-                best.append(values[0, found[0]])
-                start += values.shape[1]
-            region[...] = positions[find(np.array(best))].reshape(region.shape)
+            pieces = [block[piece] for piece in Blocks(block.shape, elements=elements)]
+            found: list[Any] = [None] * len(pieces)
 
-        backend.workers.each(blocks.count, search)
+            def search_piece(at: int) -> None:
+                values = cast(pieces[at], wide).reshape(region.size, -1)
+                positions = find(values, axis=1)
+                found[at] = positions, values[0, positions[0]]
+
+            (backend.workers if tasks.count == 1 else ONE_THREAD).each(len(pieces), search_piece)
+            best = int(find(np.array([value for _, value in found])))
+            region[...] = found[best][0].reshape(region.shape) + sum(piece.size for piece in pieces[:best])
+
+        backend.workers.each(tasks.count, search)
 
     return kernel

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # From this many lanes side by side, one vector step for each position beats NumPy's walk down each lane.
 _WIDE = 256
+# NumPy holds the GIL through a scan of several lanes, unless they are this many.
+_LANES_WITHOUT_GIL = 512
 
 
 def _scan(combine: np.ufunc, out: HostArray, x: HostArray, backend: "CpuBackend") -> None:
@@ -25,9 +27,12 @@ def _scan(combine: np.ufunc, out: HostArray, x: HostArray, backend: "CpuBackend"
     lanes_per_task = max(blocks.BLOCK_ELEMENTS // len(x), 16 * _WIDE if side_by_side else 1)
     if out.strides[0] != out.itemsize:
         lanes_per_task = max(lanes_per_task, _WIDE)
+    elif plain:
+        lanes_per_task = max(lanes_per_task, 2 * _LANES_WITHOUT_GIL)
     tasks = blocks.Blocks(x.shape[1:], elements=lanes_per_task)
     # A long lane goes in pieces, which bounds the copies and how long NumPy holds the GIL.
-    step = max(blocks.BLOCK_ELEMENTS // tasks.largest, 1)
+    at_once = plain and (x.ndim == 1 or tasks.largest >= _LANES_WITHOUT_GIL)
+    step = len(x) if at_once else max(blocks.BLOCK_ELEMENTS // tasks.largest, 1)
 
     def run(number: int) -> None:
         source, target = x[:, *tasks[number]], out[:, *tasks[number]]
