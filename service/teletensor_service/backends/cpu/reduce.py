@@ -70,6 +70,13 @@ def _can_read_in_place(x: HostArray, axes: Shape) -> bool:
     return x.flags.c_contiguous and consecutive and x.shape[-1:] != (1,) and not dtypes.is_half(x.dtype)
 
 
+def _extreme_in_long_pieces(combine: np.ufunc, flat: HostArray, workers: Workers) -> HostArray:
+    cuts = _cuts(flat.size, _MOST_WIDENING * blocks.BLOCK_ELEMENTS)
+    extremes = np.empty(len(cuts), flat.dtype)
+    workers.each(len(cuts), lambda number: combine.reduce(flat[cuts[number]], out=extremes[number, ...]))
+    return np.asarray(combine.reduce(extremes))
+
+
 def reduce_blocks(
     kernel: str,
     source: HostArray | Callable[[Block], HostArray],
@@ -81,6 +88,16 @@ def reduce_blocks(
     """Reduce an array, or values that are asked for once for each tile, into `out`, of length 1 along `axes`."""
     combine = _COMBINE[kernel]
     count = math.prod(shape[axis] for axis in axes)
+    if (
+        kernel in ("max", "min")
+        and out.size == 1
+        and isinstance(source, np.ndarray)
+        and _can_read_in_place(source, axes)
+    ):
+        out[...] = _extreme_in_long_pieces(combine, source.reshape(-1), workers)
+        # Only which zero or which NaN it is depends on the order.
+        if out.dtype.kind != "f" or abs(out.item()) > 0:
+            return
     tiles = _tiles(shape, axes)
     # Tiles that differ only along reduced axes form a group, and feed one region of the output.
     members = math.prod(len(tiles[axis]) for axis in axes)
