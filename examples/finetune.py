@@ -11,7 +11,6 @@ import argparse
 import codecs
 import contextlib
 import hashlib
-import json
 import math
 import signal
 import sys
@@ -27,7 +26,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 import teletensor as tt
-from gpt2 import GPT2, MODEL, at_least, load, section
+from gpt2 import GPT2, MODEL, at_least, load
 
 WARMUP_STEPS = 10
 MAX_GRADIENT_NORM = 1.0
@@ -96,22 +95,20 @@ class Trainer:
 
     def save(self, path: Path) -> None:
         """One file, which `tt.save` replaces whole or not at all. The number of losses is the step."""
-        checkpoint = {"losses": tt.asarray(self.losses), "settings": tt.asarray(json.dumps(asdict(self.settings)))}
-        for name in ("model", "optimizer", "scaler"):
-            checkpoint |= {f"{name}.{key}": x for key, x in getattr(self, name).state_dict().items()}
-        tt.save(path, checkpoint)
+        states = {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}
+        tt.save(path, {"losses": tt.asarray(self.losses), "settings": asdict(self.settings), **states})
 
     def resume(self, path: Path) -> None:
         checkpoint = tt.load(path)
         if not isinstance(checkpoint, dict) or not checkpoint.keys() >= {"losses", "settings"}:
             raise ValueError("it is not a checkpoint of this program")
-        saved = json.loads(checkpoint["settings"].item())
+        saved = checkpoint["settings"]
         for name, value in asdict(self.settings).items():
             if saved.get(name) != value:
                 other = "another text" if name == "text_sha256" else f"--{name.replace('_', '-')} {saved.get(name)}"
                 raise ValueError(f"it was trained with {other}")
         for name in ("model", "optimizer", "scaler"):
-            getattr(self, name).load_state_dict(section(checkpoint, name))
+            getattr(self, name).load_state_dict(checkpoint[name])
         self.losses = checkpoint["losses"].tolist()
 
 

@@ -165,11 +165,6 @@ def load(name: str = MODEL) -> tuple[GPT2, Tokenizer]:
     return model.eval(), tokenizer
 
 
-def section(checkpoint: Mapping[str, tt.Tensor], name: str) -> dict[str, tt.Tensor]:
-    """The tensors that finetune.py saved as `name.KEY`, by their keys."""
-    return {key.removeprefix(f"{name}."): x for key, x in checkpoint.items() if key.startswith(f"{name}.")}
-
-
 def at_least(least: float, below: float = math.inf) -> Callable[[str], float]:
     """An argparse type for numbers of the same type as `least`."""
 
@@ -214,7 +209,7 @@ def main() -> None:
                 checkpoint = tt.load(arguments.checkpoint)
                 if not isinstance(checkpoint, dict) or "losses" not in checkpoint:
                     raise ValueError(f"{arguments.checkpoint} is not a checkpoint of finetune.py")
-                model.load_state_dict(section(checkpoint, "model"))
+                model.load_state_dict(checkpoint["model"])
                 del checkpoint
         except (OSError, ValueError, tt.TeletensorError) as error:
             parser.error(f"cannot load the model: {error}")

@@ -29,11 +29,12 @@ def _where(path: object) -> tuple[str, bool]:
     return (f"{Path.home()}{text[1:]}" if text.startswith(("~/", f"~{os.sep}")) else text), False
 
 
-def save(path: str | os.PathLike[str], tensors: Tensor | Mapping[str, Tensor]) -> None:
+def save(path: str | os.PathLike[str], tensors: Tensor | Mapping[Any, Any]) -> None:
     """Write a tensor, or a dict of named tensors, to a file. If that fails, an old file stays as it was.
 
     The file is safetensors, unless its name ends in `.npy` or `.npz`. A folder gets safetensors shards and their
-    index. A path that starts with `server:` is in the server's `--data-dir`.
+    index. A path that starts with `server:` is in the server's `--data-dir`. In one safetensors file the dict may be a
+    whole checkpoint, with further dicts, lists, numbers and strings.
     """
     from . import _saving
 

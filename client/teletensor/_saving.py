@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from teletensor_proto import dtypes, files, hostdata, wire
-from teletensor_proto.errors import DTypeError, shown
+from teletensor_proto.errors import DTypeError, TooLargeError, shown
 from teletensor_proto.files import Entry, listing
-from teletensor_proto.files.entries import TENSOR, dense_entry, require_few
+from teletensor_proto.files.entries import ALONE, TENSOR, Tree, dense_entry, require_few
 from teletensor_proto.layout import dense
 
 from . import _dispatch, _transfer
@@ -17,21 +19,46 @@ from ._tensor import Tensor
 
 # In a format that has no tensors without a name.
 _NAME_WHEN_ALONE = "tensor"
+_DEEPEST = 32
 
 
-def _named(tensors: object) -> dict[str, Tensor]:
-    if isinstance(tensors, Tensor):
-        return {_NAME_WHEN_ALONE: tensors}
-    if not isinstance(tensors, Mapping):
-        raise DTypeError(f"takes a tensor or a dict of tensors, not a {type(tensors).__name__}")
-    require_few(len(tensors))
-    for name, value in tensors.items():
-        if not isinstance(name, str):
-            raise DTypeError(f"a tensor's name is a string, not {shown(name)}")
-        if not isinstance(value, Tensor):
-            advice = "flatten it into names such as 'a.b'" if isinstance(value, Mapping) else "use tt.asarray"
-            raise DTypeError(f"{shown(name)} is a {type(value).__name__}, and not a tensor; {advice}")
-    return dict(tensors)
+def _tree_of(value: object, path: tuple[object, ...], tensors: dict[str, Tensor]) -> Tree:
+    """Each tensor on the way is added to `tensors`, under its dotted path."""
+    name = ".".join(map(str, path))
+    if len(path) > _DEEPEST:
+        raise TooLargeError(f"the value is nested more than {_DEEPEST} deep, or contains itself")
+    if isinstance(value, Tensor):
+        require_few(len(tensors) + 1)
+        while name in tensors:
+            name += "#"
+        tensors[name] = value
+        return [TENSOR, len(tensors) - 1]
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str | int):
+                raise DTypeError(f"a name is a string or an integer, not {shown(key)}")
+        return ["dict", *(part for key in value for part in (key, _tree_of(value[key], (*path, key), tensors)))]
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return [kind, *(_tree_of(item, (*path, at), tensors) for at, item in enumerate(value))]
+    if isinstance(value, np.floating | np.integer | np.bool_):
+        return value.item()
+    if not isinstance(value, str | int | float | None):
+        raise DTypeError(f"{shown(name)} is a {type(value).__name__}, and no tensor, number or string; use tt.asarray")
+    return value
+
+
+def _arranged(value: object) -> tuple[Tree, dict[str, Tensor]]:
+    """The tree, or None for a flat dict; and the tensors by name."""
+    if isinstance(value, Tensor):
+        return ALONE, {_NAME_WHEN_ALONE: value}
+    if not isinstance(value, Mapping):
+        advice = "; save its state_dict()" if hasattr(value, "state_dict") else ""
+        raise DTypeError(f"takes a tensor or a dict, not a {type(value).__name__}{advice}")
+    tensors: dict[str, Tensor] = {}
+    tree = _tree_of(value, (), tensors)
+    is_flat = all(isinstance(name, str) and isinstance(item, Tensor) for name, item in value.items())
+    return None if is_flat else tree, tensors
 
 
 @contextlib.contextmanager
@@ -51,13 +78,13 @@ def _runs(queue: OpQueue, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def save(path: str, on_server: bool, value: object) -> None:
-    tensors, single = _named(value), isinstance(value, Tensor)
+    tree, tensors = _arranged(value)
     queue = _dispatch.queue_of(tuple(tensors.values()))
     with _runs(queue, list(tensors.values())) as runs:
         run_of = dict(zip(tensors, runs, strict=True))
         entries = [dense_entry(name, x.dtype, x.shape, run_of[name]._spec.nbytes) for name, x in tensors.items()]
         if on_server:
-            data = listing.encode(listing.Listing([TENSOR, 0] if single else None, entries))
+            data = listing.encode(listing.Listing(tree, entries))
             (_,) = _transfer.replies(queue, [Request((wire.SAVE_FILE, path, [run._id for run in runs]), data)])
             return
         hostdata.keep_chunks_mapped()
@@ -68,4 +95,4 @@ def save(path: str, on_server: bool, value: object) -> None:
                     yield reply.data
                     advance(len(reply.data))
 
-            files.write(files.Disk(), path, entries, single, fetch)
+            files.write(files.Disk(), path, entries, tree, fetch)

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import teletensor as tt
 from tests.support.server import clean_environment
@@ -113,8 +114,10 @@ def test_a_tensor_that_carries_an_error_raises_it_and_is_not_saved(folder, name,
         ("x", lambda: {"__metadata__": tt.ones(1)}, ValueError, "rename that tensor"),
         ("x", lambda: {"\ud800": tt.ones(1)}, ValueError, "not valid Unicode"),
         ("x.index.json", lambda: tt.ones(1), ValueError, "holds a dict"),
-        ("x", lambda: {1: tt.ones(1)}, TypeError, "name is a string"),
-        ("x", lambda: {"a": {"b": tt.ones(1)}}, TypeError, "flatten it"),
+        ("x", lambda: {1.5: tt.ones(1)}, TypeError, "name is a string"),
+        ("x.npz", lambda: {"a": {"b": tt.ones(1)}}, ValueError, "no nesting"),
+        ("x.index.json", lambda: {"epoch": 1}, ValueError, "that is flat"),
+        ("x", lambda: tt.nn.ReLU(), TypeError, "save its state_dict"),
         ("x", lambda: {"a": np.ones(1)}, TypeError, "use tt.asarray"),
         ("x", lambda: [tt.ones(1)], TypeError, "not a list"),
     ],
@@ -154,3 +157,19 @@ def test_a_write_during_a_save_is_not_in_the_file(local, monkeypatch):
     tt.save(local / "x.npy", x)
 
     assert (x[-1].item(), np.load(local.real / "x.npy").max()) == (1, 0)
+
+
+def test_a_checkpoint_comes_back_with_its_nesting_and_plain_values(folder):
+    plain = {"epoch": np.int64(3), "best": -np.inf, "name": "é\ud800", "groups": [{"betas": (0.9, None)}], "none": {}}
+    tt.save(folder / "run", {"a.b": tt.asarray(1), "a": {"b": tt.asarray(2.0), 7: [tt.asarray("x")]}, **plain})
+    loaded = tt.load(folder / "run")
+    assert [each.item() for each in (loaded.pop("a.b"), loaded["a"]["b"], loaded.pop("a")[7][0])] == [1, 2, "x"]
+    assert loaded == plain
+    assert sorted(safetensors.numpy.load_file(folder.real / "run")) == ["a.7.0", "a.b", "a.b#"]
+
+
+def test_a_checkpoint_that_contains_itself_is_refused(folder):
+    checkpoint = {}
+    checkpoint["again"] = checkpoint
+    with pytest.raises(ValueError, match="contains itself"):
+        tt.save(folder / "run", checkpoint)

@@ -1,7 +1,10 @@
 """Files as the first release wrote them. Every later release must open them, so never change these bytes."""
 
+import json
+
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import teletensor as tt
 from tests.files.support import assert_holds
@@ -56,3 +59,17 @@ def test_a_later_version_is_refused_and_not_misread(local):
     (local.real / "x").write_bytes(ALONE.replace(b'version\\":1', b'version\\":2'))
 
     assert "format version 2, and this teletensor reads 1; upgrade" in local.refusal("x")
+
+
+@pytest.mark.parametrize(("position", "name"), [(0, "w"), (1, "w"), (0, "renamed")])
+def test_a_checkpoint_still_opens_unless_its_tree_does_not_fit(position, name, local):
+    tree = {"names": ["w"], "value": ["dict", "model", ["list", ["tensor", position]], "epoch", 3]}
+    note = {"version": 1, "single": False, "tensors": {}, "tree": tree}
+    safetensors.numpy.save_file({name: np.int8([5])}, local.real / "x", {"teletensor": json.dumps(note)})
+    if position:
+        assert "no arrangement of its tensors" in local.refusal("x")
+    elif name == "renamed":
+        assert tt.load(local / "x")["renamed"].item() == 5
+    else:
+        loaded = tt.load(local / "x")
+        assert (loaded["model"][0].item(), loaded["epoch"]) == (5, 3)

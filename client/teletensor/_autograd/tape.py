@@ -2,7 +2,8 @@
 
 Invariants:
 - A node is younger than the nodes of its inputs, so going from young to old is a valid order for backward.
-- A node refers to no tensor or storage record that has an edge, so there are no cycles, and dropping a result frees what it saved.
+- A node refers to no tensor or storage record that has an edge. So there are no cycles, and dropping a result frees
+  what it saved.
 - A saved value never changes: `protect` gives it a copy just before a write to its storage.
 """
 

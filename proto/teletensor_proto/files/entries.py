@@ -1,7 +1,7 @@
 """What a file holds, in terms that are the same for every format."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ MAX_HEADER_BYTES = 64 << 20
 # entries]; ["bytes", Latin-1 text]; ["list" | "tuple" | "set", *items]; or ["dict", key, value, key, value, ...].
 Tree: TypeAlias = Any
 TENSOR = "tensor"
+ALONE: Tree = [TENSOR, 0]
 
 
 class Entry(NamedTuple):
@@ -69,7 +70,7 @@ class Contents(NamedTuple):
 
 
 def alone(tensor: Stored) -> Contents:
-    return Contents([TENSOR, 0], [tensor])
+    return Contents(ALONE, [tensor])
 
 
 def by_name(tensors: Sequence[Stored]) -> Contents:
@@ -77,7 +78,7 @@ def by_name(tensors: Sequence[Stored]) -> Contents:
     return Contents(["dict", *(part for pair in pairs for part in pair)], tensors)
 
 
-def assembled(tree: Tree, tensors: Sequence[object]) -> Any:
+def assembled(tree: Tree, tensors: Sequence[object] | Mapping[int, object]) -> Any:
     """The Python value that a tree describes, with these in the places of its tensors."""
     if not isinstance(tree, list):
         return tree
@@ -90,6 +91,14 @@ def assembled(tree: Tree, tensors: Sequence[object]) -> Any:
     if kind == "dict":
         return dict(zip(items[::2], items[1::2], strict=True))
     return {"list": list, "tuple": tuple, "set": set}[kind](items)
+
+
+def require_tree(tree: Tree, count: int) -> None:
+    """Refuse one that does not describe a value with `count` tensors."""
+    try:
+        assembled(tree, dict.fromkeys(range(count)))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise FileFormatError(f"it is damaged: {shown(tree)} is no arrangement of its tensors") from None
 
 
 def naturals(values: object, what: str) -> Shape:

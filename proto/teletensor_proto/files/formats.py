@@ -9,7 +9,7 @@ from pathlib import PurePath
 from ..errors import FileError, FileFormatError, MissingFileError, shown
 from . import foreign, npy, npz, pytorch, safetensors, shards, zips
 from .disk import Disk
-from .entries import Contents, Entry, Fetch, require_few
+from .entries import ALONE, Contents, Entry, Fetch, Tree, require_few
 from .problems import labelled, naming, parsing
 from .streams import File
 
@@ -68,8 +68,8 @@ def reading(disk: Disk, path: str) -> Iterator[Contents]:
         yield Contents(contents.tree, [labelled(tensor, label) for tensor in contents.tensors])
 
 
-def write(disk: Disk, path: str, entries: Sequence[Entry], single: bool, fetch: Fetch) -> None:
-    """Atomically. `single` says that the one entry is a tensor alone, and not a dict of one."""
+def write(disk: Disk, path: str, entries: Sequence[Entry], tree: Tree, fetch: Fetch) -> None:
+    """Atomically. Without a `tree` the entries are a flat dict."""
     require_few(len(entries))
     with naming(disk.label(path)):
         for entry in entries:
@@ -79,8 +79,11 @@ def write(disk: Disk, path: str, entries: Sequence[Entry], single: bool, fetch: 
                 raise FileFormatError(f"the name {shown(entry.name)} is not valid Unicode") from None
         target = _parsed(path)
         is_folder = path.endswith(("/", os.sep)) or stat.S_ISDIR(disk.mode(target))
-        if single and (is_folder or path.endswith(shards.INDEX_SUFFIX)):
-            raise FileFormatError("a folder of shards holds a dict of tensors; name a file for one tensor")
+        if tree is not None and (is_folder or path.endswith(shards.INDEX_SUFFIX)):
+            raise FileFormatError("a folder of shards holds a dict of tensors that is flat; name a file for all else")
+        write_numpy = _WRITERS.get(target.suffix.lower()) if not is_folder else None
+        if write_numpy and tree not in (None, ALONE):
+            raise FileFormatError("NumPy's formats hold no nesting and no plain values; use safetensors")
         if is_folder:
             # A model that is one file stays one, or other programs would go on reading the old one.
             target /= _UNSHARDED if disk.mode(target / _UNSHARDED) and not disk.mode(target / _INDEX) else _INDEX
@@ -88,4 +91,7 @@ def write(disk: Disk, path: str, entries: Sequence[Entry], single: bool, fetch: 
             shards.write(disk, target, entries, fetch)
             return
         with disk.replacing(target, sum(entry.nbytes for entry in entries)) as file:
-            _WRITERS.get(target.suffix.lower(), safetensors.write)(file, entries, single, fetch)
+            if write_numpy:
+                write_numpy(file, entries, tree == ALONE, fetch)
+            else:
+                safetensors.write(file, entries, tree, fetch)

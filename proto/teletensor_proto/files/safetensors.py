@@ -11,7 +11,19 @@ from typing import Any
 
 from .. import dtypes
 from ..errors import FileFormatError, format_bytes, shown
-from .entries import MAX_HEADER_BYTES, Contents, Entry, Fetch, Stored, alone, by_name, dense_entry, naturals
+from .entries import (
+    ALONE,
+    MAX_HEADER_BYTES,
+    Contents,
+    Entry,
+    Fetch,
+    Stored,
+    Tree,
+    by_name,
+    dense_entry,
+    naturals,
+    require_tree,
+)
 from .problems import truncated
 from .streams import File, chunks_at, copy, read_at, size_of
 
@@ -44,15 +56,15 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _read_note(metadata: object) -> tuple[bool, dict[str, Any]]:
-    """Whether the file is of a tensor alone, and the tensors that are stored as another dtype."""
+def _read_note(metadata: object) -> tuple[Tree, dict[str, Any]]:
+    """How the tensors are arranged, or None for a flat dict; and those that are stored as another dtype."""
     if not isinstance(metadata, dict) or _NOTE not in metadata:
-        return False, {}
+        return None, {}
     match json.loads(str(metadata[_NOTE])):
         case {"version": int(version)} if version > _VERSION:
             raise FileFormatError(f"it is in format version {version}, and this teletensor reads {_VERSION}; upgrade")
-        case {"version": 1, "single": bool(single), "tensors": dict(originals)}:
-            return single, originals
+        case {"version": 1, "single": bool(single), "tensors": dict(originals), **others}:
+            return ALONE if single else others.get("tree"), originals
     raise FileFormatError(f"it is damaged: its metadata has {shown(metadata[_NOTE])} under {_NOTE!r}")
 
 
@@ -96,7 +108,7 @@ def read(file: File) -> Contents:
     if length > MAX_HEADER_BYTES:
         raise FileFormatError(f"its header of {format_bytes(length)} is over {format_bytes(MAX_HEADER_BYTES)}")
     header = json.loads(read_at(file, _LENGTH.size, length).decode(), object_pairs_hook=_unique)
-    single, originals = _read_note(header.pop(_METADATA, None))
+    tree, originals = _read_note(header.pop(_METADATA, None))
     placed = [_placed(name, fields) for name, fields in header.items()]
 
     for start, entry in sorted(placed, key=lambda each: (each[0], each[1].nbytes)):
@@ -115,14 +127,24 @@ def read(file: File) -> Contents:
         )
         for start, entry in placed
     ]
-    return alone(tensors[0]) if single and len(tensors) == 1 else by_name(tensors)
+    # Another program may have changed the tensors and kept the note.
+    if tree is None or (tree == ALONE and len(tensors) != 1):
+        return by_name(tensors)
+    if tree != ALONE:
+        match tree:
+            case {"names": list(names), "value": tree} if sorted(map(str, names)) == sorted(header):
+                tensors = list(map({each.entry.name: each for each in tensors}.__getitem__, map(str, names)))
+            case _:
+                return by_name(tensors)
+    require_tree(tree, len(tensors))
+    return Contents(tree, tensors)
 
 
 def _compact(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def write(file: File, entries: Sequence[Entry], single: bool, fetch: Fetch) -> None:
+def write(file: File, entries: Sequence[Entry], tree: Tree, fetch: Fetch) -> None:
     if any(entry.name == _METADATA for entry in entries):
         raise FileFormatError(f"safetensors keeps the name {_METADATA!r} for itself; rename that tensor")
     # The widest elements go first, so that all are aligned for a reader that maps the file.
@@ -138,8 +160,11 @@ def write(file: File, entries: Sequence[Entry], single: bool, fetch: Fetch) -> N
         fields[entry.name] = {"dtype": code, "shape": stored.shape, "data_offsets": offsets[entry.name]}
         if stored is not entry:
             originals[entry.name] = {"dtype": dtypes.name_of(entry.dtype), "shape": entry.shape}
+    note = {"version": _VERSION, "single": tree == ALONE, "tensors": originals}
+    if tree not in (None, ALONE):
+        note["tree"] = {"names": list(fields), "value": tree}
     # transformers refuses metadata that has no "format".
-    metadata = {"format": "pt", _NOTE: _compact({"version": _VERSION, "single": single, "tensors": originals})}
+    metadata = {"format": "pt", _NOTE: json.dumps(note, separators=(",", ":"))}
     header = _compact({_METADATA: metadata, **fields}).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > MAX_HEADER_BYTES:

@@ -87,7 +87,7 @@ def write(disk: Disk, path: PurePath, entries: Sequence[Entry], fetch: Fetch) ->
     try:
         for shard, group in shards.items():
             with disk.replacing(path.with_name(shard), sum(entry.nbytes for entry in group)) as file:
-                safetensors.write(file, group, False, fetch)
+                safetensors.write(file, group, None, fetch)
         with disk.replacing(path) as file:
             file.write(index)
     finally:

@@ -21,7 +21,7 @@ from teletensor_proto.errors import (
     shown,
 )
 from teletensor_proto.files import Entry, listing
-from teletensor_proto.files.entries import dense_entry
+from teletensor_proto.files.entries import ALONE, dense_entry, require_tree
 from teletensor_proto.layout import Spec, dense
 
 from ..engine import Outcome, explained
@@ -117,8 +117,9 @@ class FileQueries:
             yield from (dense(shape, dtypes.as_dtype(dtype), device) for _, shape, dtype, device in outcome.result)
 
     def _save(self, data_dir: DataDir, path: str, wanted: listing.Listing, ids: Sequence[int]) -> None:
-        entries, single = wanted.entries, wanted.tree is not None
-        if not len(ids) == len(entries) == len({entry.name for entry in entries}) or (single and len(ids) != 1):
+        tree, entries = wanted
+        require_tree(tree, len(entries))
+        if not len(ids) == len(entries) == len({entry.name for entry in entries}) or (tree == ALONE and len(ids) != 1):
             raise ArgumentError("a file is saved from one tensor for each entry, and no name comes twice")
         for entry, spec in zip(entries, self._specs(ids), strict=True):
             whole = dense_entry(entry.name, entry.dtype, entry.shape, entry.nbytes)
@@ -132,4 +133,4 @@ class FileQueries:
                 for start in range(0, size, step):
                     yield (wire.READ, ((id_of[entry.name], start, min(start + step, size)),)), b""
 
-        files.write(data_dir, path, entries, single, lambda some: (each.data for each in self._ask(reads(some))))
+        files.write(data_dir, path, entries, tree, lambda some: (each.data for each in self._ask(reads(some))))

@@ -116,7 +116,7 @@ def reduce_blocks(
         values = values_of(tile or (...,))
         if not in_place:
             values = cast(values, dtypes.widened(values.dtype))
-        return np.asarray(combine.reduce(values, axes, values.dtype, None, True))
+        return np.asarray(combine.reduce(values, axes, values.dtype, keepdims=True))
 
     def ranges_of(group: int) -> list[list[slice]]:
         places = enumerate(zip(tiles, unravel(group, group_grid), strict=True))
@@ -125,7 +125,8 @@ def reduce_blocks(
     def store(group: int, total: HostArray) -> None:
         if kernel == "mean":
             total = total.astype(_running_dtype(combine, total.dtype), copy=False) / count
-        out[*(cuts[0] for cuts in ranges_of(group)), ...] = total
+        region: Block = tuple(cuts[0] for cuts in ranges_of(group))
+        out[region] = total
 
     def reduce_part(task: int) -> None:
         group, part = divmod(task, parts)
