@@ -54,7 +54,7 @@ lint: $(call needs,dev)
 	$(RUN) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 test: lint
-	$(RUN) -m pytest -m "not full" $(ARGS)
+	$(RUN) -m pytest -m "not full" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-full: $(call needs,dev torch transformers)
 	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose
