@@ -15,6 +15,7 @@ from teletensor_proto.dtypes import as_dtype as _as_dtype
 from teletensor_proto.errors import TeletensorError
 
 from . import fft, linalg, nn, optim, random, testing
+from ._advice import IN_PACKAGE as _IN_PACKAGE
 from ._autocast import autocast
 from ._autograd.backward import grad
 from ._comparison import array_equal, mean_abs_diff
@@ -169,7 +170,8 @@ else:
         # Not public: xarray calls NumPy's name for it on any namespace, whenever it reorders dimensions.
         if name == "transpose":
             return lambda x, axes=None: x.transpose() if axes is None else permute_dims(x, axes)
-        raise AttributeError(f"module 'teletensor' has no attribute {name!r}")
+        advice = f"; use {_IN_PACKAGE[name]}" if name in _IN_PACKAGE else ""
+        raise AttributeError(f"module 'teletensor' has no attribute {name!r}{advice}")
 
 
 __all__ = [

@@ -23,6 +23,7 @@ _ATTRIBUTES = {
     "cpu": "x.into_data() to fetch the values, or x.to('cpu') to move them on the server",
     "cuda": "x.to('cuda')",
     "data": "x.detach(), or x.into_data() to fetch the values",
+    "chunk": "x.split(size, axis)",
     "numel": "x.size",
     "dim": "x.ndim",
     "stride": "x.strides",
@@ -42,6 +43,24 @@ _ATTRIBUTES = {
     "norm": "tt.linalg.vector_norm(x)",
     "relu": "tt.nn.functional.relu(x)",
     "sigmoid": "tt.nn.functional.sigmoid(x)",
+}
+
+
+# For names in the package itself.
+IN_PACKAGE = {
+    **dict.fromkeys(("tensor", "array", "from_numpy"), "tt.asarray(data)"),
+    **dict.fromkeys(("cat", "concatenate"), "tt.concat(tensors)"),
+    **dict.fromkeys(("inference_mode", "set_grad_enabled"), "tt.no_grad() or tt.enable_grad()"),
+    **{name: f"x.{name}(...)" for name in ("flatten", "split")},
+    **{name: f"tt.nn.functional.{name}" for name in ("relu", "sigmoid", "log_softmax")},
+    "randn": "tt.random.normal(size=shape)",
+    "rand": "tt.random.uniform(size=shape)",
+    "randint": "tt.random.integers(low, high, size)",
+    "randperm": "tt.random.permutation(n)",
+    "manual_seed": "tt.random.seed(n)",
+    "autograd": "tt.grad",
+    "amp": "tt.autocast and tt.GradScaler",
+    "long": "tt.int64",
 }
 
 

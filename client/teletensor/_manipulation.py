@@ -1,5 +1,6 @@
 """Functions that rearrange or convert elements."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -103,6 +104,28 @@ def narrow(x: Tensor, /, axis: int, start: int, stop: int) -> Tensor:
     if not 0 <= params.integer(start) <= params.integer(stop) <= x.shape[axis]:
         raise OutOfRangeError(f"{start} to {stop} is not a range within axis {axis} of shape {x.shape}")
     return x[along(axis, slice(start, stop))]
+
+
+@composite
+def split(x: Tensor, /, size: int | Sequence[int], axis: int) -> tuple[Tensor, ...]:
+    length = x.shape[axis_of(x, axis)]
+    if isinstance(size, Sequence):
+        sizes = list(map(params.integer, size))
+    else:
+        count, rest = divmod(length, size) if params.integer(size) > 0 else (0, -1)
+        sizes = [size] * count + [rest] * bool(rest or not length)
+    if min(sizes, default=0) < 0 or sum(sizes) != length:
+        raise ArgumentError(f"cannot split an axis of length {length} into parts of {size}")
+    return tuple(narrow(x, axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+
+
+@composite
+def flatten(x: Tensor, /, start: int, end: int) -> Tensor:
+    shape = x.shape or (1,)
+    first, last = (layout.normalize_axis(params.integer(axis), len(shape)) for axis in (start, end))
+    if first > last:
+        raise ArgumentError(f"axis {start} comes after axis {end}")
+    return reshape(x.clone(), (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
 @composite

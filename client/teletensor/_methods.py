@@ -188,9 +188,13 @@ class Methods:
         """The elements in one dimension; a view where the strides allow."""
         return tt.reshape(self, -1)
 
-    def flatten(self: Any) -> "Tensor":
-        """The elements in one dimension, as a copy."""
-        return tt.reshape(self.clone(), -1)
+    def flatten(self: Any, start_dim: int = 0, end_dim: int = -1) -> "Tensor":
+        """A copy with a range of axes, by default all, merged into one."""
+        return tt._manipulation.flatten(self, start_dim, end_dim)
+
+    def split(self: Any, size: int | Sequence[int], axis: int = 0) -> "tuple[Tensor, ...]":
+        """Views of consecutive parts of an axis, as in PyTorch: each of one size, or of the sizes in a list."""
+        return tt._manipulation.split(self, size, axis)
 
     def squeeze(self: Any, axis: "Axes" = None) -> "Tensor":
         """See `tt.squeeze`."""

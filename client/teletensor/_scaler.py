@@ -14,6 +14,8 @@ from ._modes import no_grad
 from ._tensor import Tensor
 from .optim import Optimizer
 
+_SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
+
 
 class GradScaler:
     """Multiplies the loss so that small float16 gradients do not vanish, and skips a step in which they overflow.
@@ -104,12 +106,18 @@ class GradScaler:
         return 1.0 if not self._enabled else self._init_scale if self._state is None else float(self._state[0])
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The scale and the count of good steps, as tensors that `tt.save` takes."""
-        return dict(zip(("scale", "_growth_tracker"), map(Tensor.clone, self._tensors()), strict=True))
+        """The scale, the count of good steps and the settings, as tensors that `tt.save` takes."""
+        state = dict(zip(("scale", "_growth_tracker"), map(Tensor.clone, self._tensors()), strict=True))
+        place = state["scale"]._place
+        return state | {name: tensor_from(getattr(self, f"_{name}"), dtypes.FLOAT64, place) for name in _SETTINGS}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over what `state_dict` gave, or what PyTorch's did."""
-        if not state_dict.keys() >= {"scale", "_growth_tracker"}:
-            raise StateError("needs the keys scale and _growth_tracker", "load_state_dict")
+        if not self._enabled:
+            return
+        if missing := {"scale", "_growth_tracker", *_SETTINGS} - state_dict.keys():
+            raise StateError(f"a scaler's state lacks {', '.join(sorted(missing))}", "load_state_dict")
+        for name in _SETTINGS:
+            setattr(self, f"_{name}", float(state_dict[name]))
         scale = asarray(state_dict["scale"], dtype=dtypes.FLOAT32, copy=True).reshape(())
         self._state = scale, tensor_from(state_dict["_growth_tracker"], dtypes.INT64, scale._place).clone().reshape(())

@@ -59,15 +59,25 @@ class Optimizer(abc.ABC):
         for group in listed if isinstance(listed[0], Mapping) else [{"params": listed}]:
             self.add_param_group(group)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other parameters, so the state travels by position and not by id."""
+        return {**vars(self), "_state": [self._state.get(id(parameter), {}) for _, parameter in self._parameters()]}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self._state = dict(zip((id(parameter) for _, parameter in self._parameters()), fields["_state"], strict=True))
+
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add "params", with any settings that differ from the defaults."""
         given, name = param_group.get("params", ()), type(self).__name__
         group = {**self.defaults, **param_group, "params": [given] if isinstance(given, Tensor) else list(given)}
+        # As named_parameters() gives them.
+        group["params"] = [each[1] if isinstance(each, tuple) and len(each) == 2 else each for each in group["params"]]
         _check_settings(group, name)
         known = {id(parameter) for _, parameter in self._parameters()}
         for parameter in group["params"]:
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
-                raise ArgumentError(f"optimizes leaf tensors, and {shown(parameter)} is none", name)
+                raise ArgumentError(f"optimizes leaf tensors only, and {shown(parameter)} is not one", name)
             if id(parameter) in known:
                 raise ArgumentError(f"{shown(parameter)} is given twice", name)
             known.add(id(parameter))
@@ -79,9 +89,7 @@ class Optimizer(abc.ABC):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each parameter's gradient, or without `set_to_none` make it zeros."""
         for _, parameter in self._parameters():
-            is_dropped = set_to_none or parameter.grad is None
-            with beside((parameter,)):
-                parameter.grad = None if is_dropped else zeros(parameter.shape, dtype=parameter.dtype)
+            parameter.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. It does not wait; a failure is raised by a later read."""
@@ -136,7 +144,7 @@ class Optimizer(abc.ABC):
             raise StateError(f"the state is for groups of {sizes[0]} parameters, but these have {sizes[1]}", name)
         for group in groups:
             _check_settings(group, name)
-            if missing := self.defaults.keys() - group.keys():
+            if missing := self.defaults.keys() - group.keys() - {"decoupled_weight_decay"}:  # older PyTorch lacks it
                 raise StateError(f"the state is another optimizer's: it has no {', '.join(sorted(missing))}", name)
         loaded: dict[int, dict[str, Tensor]] = {}
         for number, parameter in zip((each for group in groups for each in group["params"]), parameters, strict=True):
@@ -187,10 +195,11 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**settings, "decoupled_weight_decay": self._decays_apart})
 
     def _operands(self, group: Mapping[str, Any], parameter: Tensor) -> tuple[list[Any], list[float]]:
-        decays = (0, group["weight_decay"]) if self._decays_apart else (group["weight_decay"], 0)
+        decays = (0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
         state = [self._slot(parameter, name) for name in ("exp_avg", "exp_avg_sq", "step")]
         return state, [*group["betas"], group["eps"], *decays]
 

@@ -160,6 +160,8 @@ class _Short(reprlib.Repr):
         """Its own repr would wait for the server."""
         return f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
 
+    repr_Parameter = repr_Tensor
+
 
 _SHORT = _Short()
 _SHORT.maxstring = _SHORT.maxother = 80

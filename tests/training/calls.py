@@ -17,6 +17,10 @@ CALLS = [
         "F.relu(a * 2, inplace=True), F.gelu(a, approximate='tanh'), F.softmax(a, dim=0), F.log_softmax(a, dim=0)",
         [(3, 4)],
     ),
+    (
+        "F.leaky_relu(a * 2, 0.2, True), F.silu(a * 2, True), a.flatten(1), *a.split(3, 2), *a.split([1, 1])",
+        [(2, 3, 4)],
+    ),
     ("F.linear(a, b, c), F.linear(a[0, 0], b)", [(2, 3, 4), (5, 4), (5,)]),
     ("F.embedding(ids, a)", [(4, 2)]),
     ("F.layer_norm(a, (4,), b, c), F.layer_norm(a, (3, 4))", [(2, 3, 4), (4,), (4,)]),
@@ -42,6 +46,7 @@ CALLS = [
             ("F.binary_cross_entropy_with_logits(a, b, weights, pos_weight=weights, ...)", [(4, 3), (4, 3)]),
             ("F.cross_entropy(a, classes, ...), F.cross_entropy(a[0], classes[0], ...)", [(4, 3)]),
             ("F.cross_entropy(a, classes, weights, label_smoothing=0.1, ...)", [(4, 3)]),
+            ("F.nll_loss(a, classes, ...), F.nll_loss(a, classes, weights, ...)", [(4, 3)]),
             ("F.cross_entropy(a, pixels, ...)", [(1, 3, 2, 2)]),
             ("F.cross_entropy(a, F.softmax(b, dim=1), weights, label_smoothing=0.2, ...)", [(4, 3), (4, 3)]),
         ]

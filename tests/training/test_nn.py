@@ -54,6 +54,9 @@ def test_a_class_out_of_range_is_an_error(bad):
         ("nn.MaxPool2d(2, 0)(x)", "stride is one or two integers of at least 1"),
         ("nn.BatchNorm2d(3)(x)", "does not have the 3 channels"),
         ("nn.BatchNorm2d(2)(x[..., :1, :1])", "more than one value for each channel"),
+        ("nn.LogSoftmax()(x)", "log_softmax: needs a dim for shape"),
+        ("x.split([1, 1], 2)", "cannot split an axis of length 4"),
+        ("nn.ReLU().load_state_dict('model.pt')", "takes a dict, such as tt.load"),
         ("nn.Dropout(2)(x)", "p must be from 0 to 1"),
         ("F.scaled_dot_product_attention(x, x, x, tt.ones(4, dtype=int))", "mask == 1"),
         ("nn.Sequential([nn.ReLU()])", "holds modules"),
@@ -99,6 +102,7 @@ def test_a_module_finds_its_parameters_and_lists_a_tied_one_once():
     assert (
         len(model.state_dict()) == 7 and "parts.head.weight" in model.state_dict() and len(list(model.buffers())) == 4
     )
+    assert model.parts["head"].weight in set(model.parameters())
     assert model.eval() is model and not any(each.training for each in model.modules())
     assert model.train().blocks[-1][1].training and "(0): BatchNorm2d(num_features=2" in repr(model)
     assert not any(each.requires_grad for each in model.requires_grad_(False).parameters())

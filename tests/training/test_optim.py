@@ -1,6 +1,8 @@
 """Optimizers, clipping and loss scaling: whole steps, on the server."""
 
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -124,6 +126,16 @@ def test_training_resumes_exactly_from_a_saved_state(name, tmp_path, device_sess
     assert train(model, optimizer, range(3, 6)).item() == expected
 
 
+def test_a_copy_of_a_model_and_its_optimizer_goes_on_alike(device_session):
+    model = small_model()
+    optimizer = tt.optim.AdamW(model.named_parameters(), weight_decay=0.5)
+    train(model, optimizer, range(2))
+    pairs = [(model, optimizer), copy.deepcopy((model, optimizer)), pickle.loads(pickle.dumps((model, optimizer)))]
+    pairs.append((twin := copy.deepcopy(model), tt.optim.Adam(twin.parameters())))
+    pairs[-1][1].load_state_dict(optimizer.state_dict())
+    assert len({train(*pair, range(2, 5)).item() for pair in pairs}) == 1
+
+
 def test_a_state_of_the_first_version_loads(device_session):
     groups = (
         '{"version": 1, "groups": [{"lr": 1, "momentum": 0.5, "weight_decay": 0, "nesterov": false, "params": [0]}]}'
@@ -237,7 +249,7 @@ def test_the_scaler_skips_an_overflow_and_adjusts_without_a_round_trip(name, any
     assert weights.item() == pytest.approx(by_the_book(name, 1, [0.5, 2, 0.25], [0.1] * 3), abs=1e-6)
     resumed = tt.GradScaler()
     resumed.load_state_dict(scaler.state_dict())
-    assert resumed.get_scale() == 512
+    assert resumed.get_scale() == 512 and resumed.state_dict()["growth_interval"].item() == 2
 
 
 def test_the_scaler_unscales_once_before_clipping_and_can_be_off(device_session):

@@ -153,7 +153,9 @@ def require_writable(target: "Tensor", name: str) -> None:
         )
     storage = _storage.storage_of(target)
     if len(storage.views) > 1 or target.dtype != storage.spec.dtype:
-        raise GradientError("cannot record a write to a detached view of another tensor; clone() it first", name)
+        raise GradientError(
+            "cannot record a write to a detached view; write inside tt.no_grad(), or to a clone()", name
+        )
     storage.edge = target._link = None
 
 

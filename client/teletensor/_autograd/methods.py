@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Self, cast
 
+import teletensor as tt
 from teletensor_proto.errors import ArgumentError, shown
 
 from .. import _modes, _tensor
@@ -56,9 +57,9 @@ class Gradients:
             raise ArgumentError(f"must be None, or {shown(self)} on {self.device}, not {shown(grad)}", "grad")
         self._grad = grad
 
-    def zero_grad(self) -> None:
-        """Set `grad` to None, which frees it."""
-        self.grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set `grad` to None, which frees it; or without `set_to_none` to zeros."""
+        self.grad = None if set_to_none or self._grad is None else tt.zeros_like(self._grad)
 
     def detach(self: Any) -> "Tensor":
         """A view of the same elements, through which no gradient flows."""

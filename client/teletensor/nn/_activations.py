@@ -19,6 +19,16 @@ def widened(x: Tensor) -> Tensor:
     return x.astype(dtypes.widened(x.dtype), copy=False)
 
 
+def _stored(result: Tensor, x: Tensor, inplace: bool) -> Tensor:
+    return x.copy_(result) if inplace else result
+
+
+def _axis(x: Tensor, dim: int | None) -> int:
+    if dim is None and x.ndim > 2:  # PyTorch would guess, and not the last
+        raise ArgumentError(f"needs a dim for shape {x.shape}")
+    return -1 if dim is None else dim
+
+
 @with_derivative(lambda grad, out: tt.where(out <= 0, 0, grad))
 def _relu(x: Tensor) -> Tensor:
     return tt.maximum(x, 0)
@@ -27,13 +37,13 @@ def _relu(x: Tensor) -> Tensor:
 @composite
 def relu(x: Tensor, /, inplace: bool = False) -> Tensor:
     """`max(x, 0)`. Without `inplace` the server still reuses the buffer of an `x` that nobody holds."""
-    return x.copy_(_relu(x)) if inplace else _relu(x)
+    return _stored(_relu(x), x, inplace)
 
 
 @composite
-def leaky_relu(x: Tensor, /, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu(x: Tensor, /, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and else `x * negative_slope`."""
-    return tt.where(x > 0, x, x * negative_slope)
+    return _stored(tt.where(x > 0, x, x * negative_slope), x, inplace)
 
 
 @with_derivative(lambda grad, out: grad * out * (1 - out))
@@ -49,9 +59,9 @@ def sigmoid(x: Tensor, /) -> Tensor:
 
 
 @composite
-def silu(x: Tensor, /) -> Tensor:
+def silu(x: Tensor, /, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
-    return x * _sigmoid(x)
+    return _stored(x * _sigmoid(x), x, inplace)
 
 
 @composite
@@ -60,9 +70,10 @@ def softplus(x: Tensor, /) -> Tensor:
     return tt.logaddexp(x, 0)
 
 
-def softmax(x: Tensor, /, dim: int = -1) -> Tensor:
+@composite
+def softmax(x: Tensor, /, dim: int | None = None) -> Tensor:
     """`tt.softmax`, with PyTorch's name for the axis."""
-    return tt.softmax(x, dim)
+    return tt.softmax(x, _axis(x, dim))
 
 
 def shifted_by_peak(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -83,9 +94,9 @@ def _log_softmax(x: Tensor, dim: int) -> Tensor:
 
 
 @composite
-def log_softmax(x: Tensor, /, dim: int = -1) -> Tensor:
+def log_softmax(x: Tensor, /, dim: int | None = None) -> Tensor:
     """`log(softmax(x))`, without overflow or underflow on the way."""
-    return _log_softmax(_autocast.raised(x), dim)
+    return _log_softmax(_autocast.raised(x), _axis(x, dim))
 
 
 def require_probability(p: Any, name: str = "p") -> None:
@@ -94,10 +105,11 @@ def require_probability(p: Any, name: str = "p") -> None:
 
 
 @composite
-def dropout(x: Tensor, /, p: float = 0.5, training: bool = True) -> Tensor:
+def dropout(x: Tensor, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """In training, each element is 0 with probability `p`, and the others are scaled to keep the mean."""
     require_probability(p)
     if not training or p == 0:
         return x
     dtypes.REAL_FLOATING.require(x.dtype)
-    return x * (random.uniform(size=x.shape, dtype=dtypes.FLOAT32) >= p) * (1 / (1 - p) if p < 1 else 0)
+    kept = random.uniform(size=x.shape, dtype=dtypes.FLOAT32) >= p
+    return _stored(x * kept * (1 / (1 - p) if p < 1 else 0), x, inplace)

@@ -130,7 +130,9 @@ class BatchNorm2d(Module):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.num_features, self.eps, self.momentum = num_features, eps, params.NUMBER.parse(momentum)
+        if not isinstance(momentum, int | float):
+            raise ArgumentError(f"momentum must be a number, not {momentum!r}", "BatchNorm2d")
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
         ones, zeros = (make(num_features, device=device, dtype=dtype) for make in (tt.ones, tt.zeros))
         self.weight = Parameter(ones.clone()) if affine else None
         self.bias = Parameter(zeros.clone()) if affine else None

@@ -65,6 +65,22 @@ def binary_cross_entropy_with_logits(
     return _reduced(losses if weight is None else losses * weight, reduction, input)
 
 
+def _require_weights(weight: Tensor | None, count: int) -> None:
+    if weight is not None and weight.shape != (count,):
+        raise ArgumentError(f"the weight has shape {weight.shape}, but there are {count} classes")
+
+
+def _classes(target: Tensor, count: int, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Which targets count; their classes, with 0 for the others; and their weights."""
+    if target.dtype.kind not in "iu":
+        raise DTypeError(f"class indices must be integers, not {target.dtype}")
+    _require_weights(weight, count)
+    counted = target != ignore_index
+    # Unlike indexing, a look-up in a table refuses a negative class.
+    classes = tt.embedding(tt.where(counted, target, 0), tt.arange(count)[:, None])[..., 0]
+    return counted, classes, counted if weight is None else weight[classes] * counted
+
+
 def _surprise_partial(grad: Tensor, logits: Tensor, classes: Tensor) -> Tensor:
     result = tt.softmax(widened(logits), 1) * grad[:, None]
     apply_write(indexing.INDEX_ADD, result, -grad[:, None], *grid_along(logits, classes[:, None], 1, logits.shape))
@@ -99,8 +115,7 @@ def cross_entropy(
             f"logits of shape {input.shape} do not fit a target of shape {target.shape}; the classes are along axis 1"
         )
     count = input.shape[1]
-    if weight is not None and weight.shape != (count,):
-        raise ArgumentError(f"the weight has shape {weight.shape}, but there are {count} classes")
+    _require_weights(weight, count)
 
     def weighted_surprises() -> Tensor:
         surprises = -log_softmax(widened(input), 1)
@@ -112,13 +127,25 @@ def cross_entropy(
         smoothed = target * (1 - label_smoothing) + label_smoothing / count
         return _reduced((weighted_surprises() * smoothed).sum(1), reduction, input)
 
-    if target.dtype.kind not in "iu":
-        raise DTypeError(f"class indices must be integers, not {target.dtype}")
-    counted = target != ignore_index
-    # Unlike indexing, a look-up in a table refuses a negative class.
-    classes = tt.embedding(tt.where(counted, target, 0), tt.arange(count)[:, None])[..., 0]
-    shares = counted if weight is None else weight[classes] * counted
+    counted, classes, shares = _classes(target, count, weight, ignore_index)
     losses = _surprise(input, classes) * shares
     if label_smoothing:
         losses = losses * (1 - label_smoothing) + weighted_surprises().mean(1) * label_smoothing
+    return _reduced(tt.where(counted, losses, 0), reduction, input, shares.sum())
+
+
+@composite
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The negative of the log-probabilities, with the classes along axis 1, at the target's classes."""
+    if input.ndim < 2 or target.shape != (input.shape[0], *input.shape[2:]):
+        raise ArgumentError(f"shape {input.shape} does not fit a target of shape {target.shape}")
+    counted, classes, shares = _classes(target, input.shape[1], weight, ignore_index)
+    losses = -widened(tt.take_along_axis(input, classes[:, None], axis=1)).squeeze(1) * shares
     return _reduced(tt.where(counted, losses, 0), reduction, input, shares.sum())

@@ -24,6 +24,9 @@ class Parameter(Tensor):
         parameter.requires_grad = requires_grad
         return parameter  # type: ignore[no-any-return]
 
+    # By identity, as in PyTorch, so that parameters can be kept in sets and dicts.
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.detach(), self.requires_grad)
 
@@ -145,6 +148,8 @@ class Module:
 
         Of tied parameters one name is enough. Without `strict`, missing and unexpected names are returned.
         """
+        if not isinstance(state_dict, Mapping):
+            raise DTypeError(f"takes a dict, such as tt.load(path), not {shown(state_dict)}", "load_state_dict")
         own = self._state()
         given = {id(own[name]): name for name in state_dict if name in own}
         # PyTorch's older checkpoints lack this counter, which changes no result.
@@ -194,10 +199,10 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def zero_grad(self) -> None:
-        """Set each parameter's `grad` to None."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop each parameter's gradient, or without `set_to_none` make it zeros."""
         for parameter in self.parameters():
-            parameter.zero_grad()
+            parameter.zero_grad(set_to_none)
 
     def to(self, device: "str | DTypeLike | None" = None, dtype: DTypeLike | None = None) -> Self:
         """Move all parameters and buffers, and cast those that are floats. They stay the same objects."""

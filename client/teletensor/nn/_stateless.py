@@ -1,9 +1,6 @@
 """The layers and losses that have no parameters: each holds the settings of one function."""
 
-import math
 from typing import Literal
-
-from teletensor_proto.layout import normalize_axis
 
 from .._tensor import Tensor
 from . import functional
@@ -32,11 +29,12 @@ class ReLU(Module):
 class LeakyReLU(Module):
     """`x` where it is positive, and else `x * negative_slope`."""
 
-    def __init__(self, negative_slope: float = 0.01) -> None:
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.inplace = inplace
         self.negative_slope = negative_slope
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.leaky_relu(x, self.negative_slope)
+        return functional.leaky_relu(x, self.negative_slope, self.inplace)
 
 
 class GELU(Module):
@@ -52,8 +50,11 @@ class GELU(Module):
 class SiLU(Module):
     """`x * sigmoid(x)`."""
 
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
     def forward(self, x: Tensor) -> Tensor:
-        return functional.silu(x)
+        return functional.silu(x, self.inplace)
 
 
 class Sigmoid(Module):
@@ -80,7 +81,7 @@ class Softplus(Module):
 class Softmax(Module):
     """`exp(x)`, scaled to sum to 1 along an axis."""
 
-    def __init__(self, dim: int = -1) -> None:
+    def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ class Softmax(Module):
 class LogSoftmax(Module):
     """The logarithm of the softmax along an axis."""
 
-    def __init__(self, dim: int = -1) -> None:
+    def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
     def forward(self, x: Tensor) -> Tensor:
@@ -100,11 +101,11 @@ class LogSoftmax(Module):
 class Dropout(Module):
     """In training, zeroes each element with probability `p`, and scales the others to keep the mean."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = p
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p, self.inplace = p, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.dropout(x, self.p, self.training)
+        return functional.dropout(x, self.p, self.training, self.inplace)
 
 
 class Flatten(Module):
@@ -115,8 +116,7 @@ class Flatten(Module):
         self.end_dim = end_dim
 
     def forward(self, x: Tensor) -> Tensor:
-        first, last = (normalize_axis(axis, x.ndim) for axis in (self.start_dim, self.end_dim))
-        return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+        return x.flatten(self.start_dim, self.end_dim)
 
 
 class MaxPool2d(Module):
