@@ -33,7 +33,7 @@ def apply(op: Op, *operands: Any, **attrs: Any) -> "Tensor":
     if call.effect is _VIEW:
         result._storage = operands[0]._storage or _storage.storage_of(operands[0])
         result._storage.views.add(result._id)
-        result._link = operands[0]._link
+        result._history = operands[0]._history
     instruction = (op.name, (result._id,), references, call.attrs, caller_site(2))
     queue.push((instruction,), 1 + call.work * queue.cost_per_work)
     if _modes.in_use:

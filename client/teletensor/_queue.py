@@ -60,6 +60,7 @@ class OpQueue:
         self.cost_per_work = _BATCH_COST / (_BATCH_SECONDS * work_per_second)
         self.ops_sent = 0
         self.round_trips = 0
+        self.errors_raised = 0
         self.end_error: dict[str, Any] | None = None
         # Since when the server has been out of reach, and why.
         self.outage: tuple[float, str] | None = None
@@ -106,6 +107,7 @@ class OpQueue:
             request.abandoned = True
             raise
         if reply.error is not None:
+            self.errors_raised += 1
             raise locate(error_from_wire(reply.error))
         return reply
 

@@ -1,6 +1,8 @@
 """What a program can ask and change about a tensor's layout and the storage behind it."""
 
 import itertools
+import os
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +14,7 @@ from teletensor_proto.errors import ArgumentError, DTypeError, TeletensorError, 
 from teletensor_proto.layout import Spec, dense
 from teletensor_proto.ops import manipulation, params
 
-from . import _creation, _dispatch, _tensor
+from . import _creation, _dispatch, _tensor, _transfer
 from ._request import Request
 
 if TYPE_CHECKING:
@@ -22,29 +24,52 @@ if TYPE_CHECKING:
 # Whether two layouts meet is a knapsack problem. This is a fraction of a second, and far more than slices need.
 _MOST_OVERLAP_WORK = 1 << 20
 _serials = itertools.count(1)
+# Keeps two threads from each giving a tensor a record of its own. No finalizer takes it.
+first_use = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=first_use.acquire, after_in_parent=first_use.release, after_in_child=first_use.release)
 
 
 class Storage:
     """The client's record of one storage, which all its views share."""
 
-    __slots__ = ("edge", "saved", "serial", "spec", "views")
+    __slots__ = ("leaves", "saved", "serial", "spec", "views")
 
     def __init__(self, spec: Spec, first_id: int) -> None:
-        # A layout that fills it, and where its contents in that layout stand in the graph of gradients.
+        # A layout that fills it.
         self.spec = spec
-        self.edge: Edge | None = None
-        # What that graph has saved of it, by tensor id.
-        self.saved: weakref.WeakValueDictionary[int, Saved] | None = None
         self.serial = next(_serials)
         # Ids and not a count, since adding and discarding are atomic, as a finalizer needs.
         self.views = {first_id}
+        # For gradients, by tensor id: the values that have been saved of it, and the leaves in it.
+        self.saved: weakref.WeakValueDictionary[int, Saved] | None = None
+        self.leaves: weakref.WeakValueDictionary[int, Tensor] | None = None
+
+
+class History:
+    """Where a storage's contents, in a layout that fills it, stand in the graph of gradients.
+
+    It is apart from the Storage so that a detached view does not keep the graph alive.
+    """
+
+    __slots__ = ("edge", "spec")
+
+    def __init__(self, spec: Spec, edge: "Edge | None") -> None:
+        self.spec = spec
+        self.edge = edge
+
+
+# The history of a tensor that does not follow its storage's: a leaf, a detached tensor, or a view of one.
+APART = History(dense((), dtypes.BOOL, ""), None)
 
 
 def storage_of(x: "Tensor") -> Storage:
-    """A tensor gets a record only when it is needed. Until then it is its storage's only view, and fills it."""
+    """A tensor gets its records only when they are needed. Until then it is its storage's only view, and fills it."""
     if x._storage is None:
-        x._storage = Storage(x._spec, x._id)
-        x._storage.edge = x._edge if x._link is x._edge else None
+        with first_use:
+            if x._history is None:
+                x._history, x._link = History(x._spec, x._edge), x._edge
+            x._storage = x._storage or Storage(x._spec, x._id)
     return x._storage
 
 
@@ -137,14 +162,13 @@ def resize(x: "Tensor", shape: int | Sequence[int], strides: Sequence[int] | Non
         flat = _dispatch.apply(manipulation.CONCAT, flat, as_strided(added, spec.extent - x.size, 0))
     resized = as_strided(flat, spec.shape, spec.strides)
     if resized._storage is not x._storage:
-        x._queue.round_trips += 1
-        x._queue.wait(x._queue.submit(Request((wire.DESCRIBE, (resized._id,)))))
+        _transfer.confirm([resized])
     take_over(x, resized)
 
 
 def take_over(x: "Tensor", source: "Tensor") -> None:
     """Make `x` the tensor that `source` is, and free what it was."""
-    for field in ("_id", "_spec", "_storage", "_owner", "_edge", "_link"):
+    for field in ("_id", "_spec", "_storage", "_owner", "_edge", "_link", "_history"):
         old = getattr(x, field)
         setattr(x, field, getattr(source, field))
         setattr(source, field, old)

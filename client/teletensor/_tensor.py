@@ -16,8 +16,8 @@ from teletensor_proto.ops import Op, elementwise, linalg, manipulation
 
 from . import _dispatch, _dtypes, _indexing, _pickling, _placement, _printing, _storage, _transfer
 from ._advice import AbsentNames, lend_methods
+from ._autograd.history import set_apart
 from ._autograd.methods import Gradients
-from ._autograd.tape import APART
 from ._methods import Methods
 from ._queue import OpQueue
 from ._session import Place
@@ -94,7 +94,7 @@ class Tensor(Methods, Gradients, AbsentNames):
     Ops on it are queued and return at once, with the result's shape and dtype known. Only fetching values waits.
     """
 
-    __slots__ = ("__weakref__", "_edge", "_grad", "_id", "_link", "_owner", "_queue", "_spec", "_storage")
+    __slots__ = ("__weakref__", "_edge", "_grad", "_history", "_id", "_link", "_owner", "_queue", "_spec", "_storage")
 
     _queue: OpQueue
     _id: int
@@ -202,7 +202,7 @@ class Tensor(Methods, Gradients, AbsentNames):
             raise DTypeError("takes a dtype; for another shape use reshape", "view")
         view = _dispatch.apply(manipulation.VIEW, self, dtype=_dtypes.resolve_for_bytes(dtype, "view"))
         if view.dtype != self.dtype:
-            view._link = APART
+            set_apart(view)
         return view
 
     def data_ptr(self) -> int:
@@ -237,7 +237,7 @@ class Tensor(Methods, Gradients, AbsentNames):
             queue.entries.append(self._id)
         if self._storage is not None:
             self._storage.views.discard(self._id)
-        self._storage = self._owner = self._edge = self._link = self._grad = None
+        self._storage = self._owner = self._edge = self._link = self._history = self._grad = None
 
     def into_data(self, out: HostArray | None = None) -> HostArray:
         """Wait for the values, and return them in a new NumPy array, or in `out`. The tensor stays usable.
@@ -377,5 +377,5 @@ def new_tensor(queue: OpQueue, spec: Spec) -> Tensor:
     tensor._queue = queue
     tensor._id = tensor_id
     tensor._spec = spec
-    tensor._storage = tensor._owner = tensor._edge = tensor._link = tensor._grad = None
+    tensor._storage = tensor._owner = tensor._edge = tensor._link = tensor._history = tensor._grad = None
     return tensor

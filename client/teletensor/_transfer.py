@@ -63,6 +63,15 @@ def replies(queue: OpQueue, requests: Iterable[Request]) -> Iterator[wire.Reply]
             yield queue.wait(in_flight.popleft())
 
 
+def confirm(tensors: Sequence["Tensor"]) -> None:
+    """Wait until they have been made, and raise if one could not be."""
+    ids = [tensor._id for tensor in tensors]
+    groups = (ids[start : start + wire.MOST_DESCRIBED] for start in range(0, len(ids), wire.MOST_DESCRIBED))
+    if ids:
+        for _ in replies(_dispatch.queue_of(tuple(tensors)), (Request((wire.DESCRIBE, each)) for each in groups)):
+            pass
+
+
 def begin_upload(place: Place, shape: Shape, dtype: DType, data: bytes | None = None) -> "Tensor":
     """A numeric tensor with these bytes; or without, one that waits for FILL requests to bring them."""
     queue, device = place

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from teletensor_proto import dtypes
-from teletensor_proto.errors import ArgumentError, DTypeError, StateError, shown
-from teletensor_proto.ops import Op, optim
+from teletensor_proto.errors import ArgumentError, DTypeError, OutOfMemoryError, StateError, shown
+from teletensor_proto.ops import Op, creation, optim
 
 from . import _optimizer_state
 from ._composite import beside
@@ -14,6 +14,7 @@ from ._creation import tensor_from, zeros
 from ._dispatch import apply_write
 from ._modes import enable_grad, no_grad
 from ._tensor import Tensor
+from ._transfer import confirm
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 
@@ -45,6 +46,7 @@ class Optimizer(abc.ABC):
     """
 
     _op: ClassVar[Op]
+    _slots: ClassVar[frozenset[str]]
 
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
@@ -53,6 +55,8 @@ class Optimizer(abc.ABC):
         self.param_groups: list[dict[str, Any]] = []
         # By the parameter's id(), since a tensor has no hash.
         self._state: dict[int, dict[str, Tensor]] = {}
+        # State that may have found no room: its parameter's id, and how many errors the session had raised by then.
+        self._unconfirmed: dict[int, int] = {}
         listed: list[Any] = list(params)
         if not listed:
             raise ArgumentError("got no parameters; a generator of them can be used only once", type(self).__name__)
@@ -61,7 +65,11 @@ class Optimizer(abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other parameters, so the state travels by position and not by id."""
-        return {**vars(self), "_state": [self._state.get(id(parameter), {}) for _, parameter in self._parameters()]}
+        return {
+            **vars(self),
+            "_unconfirmed": {},
+            "_state": [self._state.get(id(parameter), {}) for _, parameter in self._parameters()],
+        }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
@@ -101,6 +109,7 @@ class Optimizer(abc.ABC):
     def _step(self, skip: Tensor | bool) -> None:
         for group in self.param_groups:
             _check_settings(group, type(self).__name__)
+        self._drop_failed_state()
         fields: dict[str, list[Any]] = {}
         for group, parameter in self._parameters():
             if parameter.grad is not None:
@@ -124,13 +133,28 @@ class Optimizer(abc.ABC):
         if name not in state:
             with beside((parameter,)):
                 state[name] = zeros(shape, dtype=dtype)
+            self._unconfirmed[id(parameter)] = parameter._queue.errors_raised
         elif state[name].dtype != dtype or state[name].device != parameter.device:
             state[name] = state[name].to(parameter.device, dtype)
         return state[name]
 
+    def _drop_failed_state(self) -> None:
+        """State that could not be made would fail every step. It is looked at only once an error has been raised."""
+        for _, parameter in self._parameters():
+            errors_raised = parameter._queue.errors_raised
+            if self._unconfirmed.get(id(parameter), errors_raised) != errors_raised:
+                try:
+                    confirm(list(self._state[id(parameter)].values()))
+                except OutOfMemoryError as error:
+                    if error.op != creation.ZEROS.name:
+                        raise
+                    del self._state[id(parameter)]  # no step has succeeded without it, so it starts anew
+                del self._unconfirmed[id(parameter)]
+
     def state_dict(self) -> dict[str, Tensor]:
         """All state and settings as a flat dict of tensors, which `tt.save` takes. It is a snapshot."""
         parameters = [parameter for _, parameter in self._parameters()]
+        self._drop_failed_state()
         with beside(tuple(parameters[:1])), no_grad():
             return _optimizer_state.flattened(self.param_groups, [self._state.get(id(each), {}) for each in parameters])
 
@@ -148,13 +172,15 @@ class Optimizer(abc.ABC):
                 raise StateError(f"the state is another optimizer's: it has no {', '.join(sorted(missing))}", name)
         loaded: dict[int, dict[str, Tensor]] = {}
         for number, parameter in zip((each for group in groups for each in group["params"]), parameters, strict=True):
+            if states.get(number) and states[number].keys() != self._slots:
+                raise StateError(f"parameter {number} has {sorted(states[number])}, not {sorted(self._slots)}", name)
             for key, value in states.get(number, {}).items():
                 shape, dtype = _layout(parameter, key)
                 tensor = tensor_from(value, dtype, parameter._place)
                 if tensor.shape != shape:
                     raise StateError(f"{key} of parameter {number} has shape {tensor.shape}, not {shape}", name)
                 loaded.setdefault(id(parameter), {})[key] = tensor.clone()
-        self._state = loaded
+        self._state, self._unconfirmed = loaded, {}
         for own, group in zip(self.param_groups, groups, strict=True):
             own.update(group, params=own["params"])
 
@@ -168,6 +194,7 @@ class SGD(Optimizer):
     """Stochastic gradient descent, with momentum."""
 
     _op = optim.SGD_STEP
+    _slots = frozenset({"momentum_buffer"})
 
     def __init__(
         self, params: Params, lr: float = 1e-3, momentum: float = 0, *, weight_decay: float = 0, nesterov: bool = False
@@ -185,6 +212,7 @@ class Adam(Optimizer):
     """Adam. Its weight decay is added to the gradient."""
 
     _op = optim.ADAM_STEP
+    _slots = frozenset({"exp_avg", "exp_avg_sq", "step"})
     _decays_apart = False
 
     def __init__(

@@ -173,3 +173,12 @@ def test_a_checkpoint_that_contains_itself_is_refused(folder):
     checkpoint["again"] = checkpoint
     with pytest.raises(ValueError, match="contains itself"):
         tt.save(folder / "run", checkpoint)
+
+
+def test_shards_are_not_saved_through_a_linked_index(folder):
+    tt.save(folder / "run/", {"w": tt.asarray(1)})
+    (folder.real / "latest").mkdir()
+    (folder.real / "latest/model.safetensors.index.json").symlink_to("../run/model.safetensors.index.json")
+    with pytest.raises(ValueError, match="is a link"):
+        tt.save(folder / "latest/", {"w": tt.asarray(2)})
+    assert tt.load(folder / "run")["w"].item() == 1

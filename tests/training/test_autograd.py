@@ -5,6 +5,7 @@ import copy
 import gc
 import math
 import pickle
+import sys
 import threading
 from random import Random
 
@@ -295,3 +296,46 @@ def test_gradients_cross_devices(two_cpus_server):
         x = leaf(1, 2)
         (x.to("cpu:1", tt.float64)[1:] ** 2).sum().backward()
         assert (x.grad.tolist(), x.grad.device) == ([0, 4], "cpu:0")
+
+
+def test_a_detached_tensor_does_not_keep_the_graph_alive(device_session):
+    x = leaf(1, 2)
+    kept = [tt.tanh(tt.tanh(x * 2)).sum().detach() for _ in range(5)]
+    assert device_session.stats().handles == 1 + len(kept)
+
+
+def test_threads_that_first_use_a_leaf_at_once_leave_it_whole():
+    leaves, interval = [leaf(3) for _ in range(3000)], sys.getswitchinterval()
+    threads = [threading.Thread(target=lambda: [x * x for x in leaves]) for _ in range(3)]
+    sys.setswitchinterval(1e-6)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert tt.concat(leaves).sum().item() == 9000
+
+
+def test_a_recorded_write_cannot_reach_a_leaf_through_an_older_view():
+    buffer = tt.zeros(4)
+    part = buffer[:2].requires_grad_()
+    buffer[2:] = leaf(1, 2)
+    with pytest.raises(RuntimeError, match="cannot record a write to a leaf"):
+        buffer[1:3] = leaf(1, 2)
+    assert part.tolist() == [0, 0]
+
+
+def test_a_view_has_a_gradient_of_its_own():
+    base = leaf(1, 2) * 1
+    view = base.alias()
+    assert tt.grad(tt.as_strided(view, 2, 1).sum() + view.sum(), view)[0].tolist() == [2, 2]
+    base *= 2
+    assert tt.grad((base * 3).sum() + view.sum(), view)[0].tolist() == [1, 1]
+
+
+def test_a_leaf_that_was_frozen_in_between_gets_its_whole_gradient():
+    x = leaf(1)
+    y = x * x
+    assert tt.grad(y + x.requires_grad_(False).requires_grad_(), x)[0].item() == 3

@@ -168,3 +168,8 @@ def test_autocast_multiplies_in_half_precision_and_nests(half):
     for mixed, full in zip(*(tt.grad(each, list(model.parameters())) for each in (loss, exact)), strict=True):
         assert mixed.dtype == tt.float32
         tt.testing.assert_close(mixed, full, atol=0.03)
+
+
+def test_half_precision_attention_does_not_overflow():
+    x = tt.full((1, 2, 64), 100, dtype=tt.float16)
+    assert tt.array_equal(F.scaled_dot_product_attention(x, x, x), x)

@@ -262,3 +262,23 @@ def test_the_scaler_unscales_once_before_clipping_and_can_be_off(device_session)
         scaler.step(optimizer)
         scaler.update()
         assert weights.item() == pytest.approx(-2)
+
+
+def test_a_first_step_or_a_cast_that_finds_no_room_spoils_nothing():
+    with Server("--memory-limit", "64MiB") as server, tt.connect(server.grpc_url) as session:
+        model = nn.Linear(1024, 2048)
+        optimizer, start = tt.optim.Adam(model.parameters(), 0.5), model.weight.item(0, 0)
+        model(tt.ones(1024)).sum().backward()
+        ballast = tt.zeros(9 << 20)
+        optimizer.step()
+        for call in (session.sync, lambda: model.to(tt.float64)):
+            with pytest.raises(MemoryError):
+                call()
+        assert (model.weight.item(0, 0), model.bias.dtype) == (start, tt.float32)
+        ballast.free()
+        optimizer.step()
+        assert model.weight.item(0, 0) == pytest.approx(start - 0.5)
+        state = optimizer.state_dict()
+        del state["state.0.exp_avg_sq"]
+        with pytest.raises(RuntimeError, match="parameter 0 has"):
+            optimizer.load_state_dict(state)

@@ -1,12 +1,13 @@
 """Records ops, and keeps each tensor's place in the graph right across views and writes.
 
-A storage has an edge of its own, for its contents in the layout of the tensor that first filled it. A recorded write
+The views of a storage share its history: an edge for its contents, in a layout that fills it. A recorded write
 through any view replaces that edge. Each view remembers, as its link, the storage's edge that its own edge goes back
-to, and derives a new one when it is next used and finds the two differ. Tensors whose link is APART do not follow.
+to, and derives a new one when it is next used and finds the two differ. Those whose history is APART do not follow.
 """
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -18,7 +19,6 @@ from teletensor_proto.ops.manipulation import AS_STRIDED
 
 from .. import _modes, _storage, _tensor
 from .tape import (
-    APART,
     DERIVATIVES,
     Edge,
     Input,
@@ -52,16 +52,20 @@ def _between_layouts(name: str, view: Spec, whole: Spec, *inputs: tuple["Edge | 
 
 
 def _seen_through(view: Spec, edge: "Edge | None", whole: Spec) -> "Edge | None":
-    return edge if view.same_elements(whole) else _between_layouts("view", view, whole, (edge, whole, "spread"))
+    return _between_layouts("view", view, whole, (edge, whole, "spread"))
 
 
 def edge_of(x: Any) -> "Edge | None":
     if not isinstance(x, _tensor.Tensor):
         return None
-    storage = x._storage
-    if storage is not None and x._link is not storage.edge and x._link is not APART:
-        x._edge, x._link = _seen_through(x._spec, storage.edge, storage.spec), storage.edge
+    history = x._history
+    if history is not None and x._link is not history.edge and history is not _storage.APART:
+        x._edge, x._link = _seen_through(x._spec, history.edge, history.spec), history.edge
     return x._edge
+
+
+def set_apart(x: "Tensor") -> None:
+    x._history, x._link = _storage.APART, None
 
 
 def any_recorded(operands: Sequence[Any]) -> bool:
@@ -77,7 +81,13 @@ def set_requires_grad(x: "Tensor", wanted: bool) -> None:
         from . import derivatives  # noqa: F401 - fills the tables
 
         _modes.in_use = True
-        x._edge, x._link = (Leaf(x), 0), APART
+        # A leaf that was frozen has kept its edge as its link, since a graph may still lead there.
+        was_leaf = x._link is not None and isinstance(x._link[0], Leaf) and x._link[0].tensor() is x
+        edge = x._link if was_leaf else (Leaf(x), 0)
+        x._edge, x._link, x._history = edge, edge, _storage.APART
+        storage = _storage.storage_of(x)
+        storage.leaves = storage.leaves or weakref.WeakValueDictionary()
+        storage.leaves[x._id] = x
     elif not wanted and edge is not None:
         if not isinstance(edge[0], Leaf):
             raise GradientError("can be turned off on a leaf only; use detach() on a computed tensor", "requires_grad")
@@ -109,28 +119,32 @@ def _node_for(op: Op, call: Call, operands: Sequence[Any], results: Sequence["Te
 
 
 def _record_view(op: Op, call: Call, x: "Tensor", view: "Tensor") -> None:
-    edge, storage = edge_of(x), _storage.storage_of(x)
+    edge = edge_of(x)
     if view.dtype != x.dtype or (edge is not None and not is_recording()):
-        view._link = APART
+        set_apart(view)
         return
     view._link = x._link
     if edge is None:
         return
     if op is not AS_STRIDED:
         view._edge = (cast(Node, _node_for(op, call, (x,), (view,))), 0)
-    elif x._link is not APART:
-        view._edge = _seen_through(view._spec, storage.edge, storage.spec)
-    elif x._spec.contiguous and x.nbytes == storage.spec.nbytes:
+    elif _fills_storage(x):
         view._edge = _seen_through(view._spec, edge, x._spec)
+    elif x._history is not None and x._history is not _storage.APART:
+        view._edge = _seen_through(view._spec, x._history.edge, x._history.spec)
     else:
         raise GradientError("has no derivative on part of a leaf's storage; clone() the tensor first", op.name)
+
+
+def _fills_storage(x: "Tensor") -> bool:
+    return x._spec.contiguous and x.nbytes == _storage.storage_of(x).spec.nbytes
 
 
 def _set_edge(result: "Tensor", edge: Edge) -> None:
     """For a result that fills a storage of its own."""
     result._edge = result._link = edge
     if result._storage is not None:
-        result._storage.edge, result._storage.spec = edge, result._spec
+        result._history = _storage.History(result._spec, edge)
 
 
 def record(op: Op, call: Call, operands: Sequence[Any], results: Sequence["Tensor"]) -> None:
@@ -142,21 +156,22 @@ def record(op: Op, call: Call, operands: Sequence[Any], results: Sequence["Tenso
                 _set_edge(result, (node, at))
 
 
-def require_writable(target: "Tensor", name: str) -> None:
-    """For a write that is to be recorded."""
-    if target._link is not APART:
-        return
-    if target._edge is not None:
-        advice = "write inside tt.no_grad(), or to a clone()"
-        raise GradientError(
-            f"cannot record a write to a leaf that requires gradients, or to a view of one; {advice}", name
-        )
-    storage = _storage.storage_of(target)
+def require_writable(target: "Tensor", name: str) -> "_storage.History":
+    """For a write that is to be recorded: the history that it changes."""
+    storage, history = _storage.storage_of(target), target._history
+    is_apart = history is None or history is _storage.APART
+    leaves = [leaf for leaf in (storage.leaves or {}).values() if leaf._storage is storage and leaf._edge]
+    if target._edge if is_apart else any(leaf._spec.may_overlap(target._spec) for leaf in leaves):
+        refusal = "cannot record a write to a leaf that requires gradients, or to a view of one"
+        raise GradientError(f"{refusal}; write inside tt.no_grad(), or to a clone()", name)
+    if history is not None and not is_apart:
+        return history
     if len(storage.views) > 1 or target.dtype != storage.spec.dtype:
         raise GradientError(
             "cannot record a write to a detached view; write inside tt.no_grad(), or to a clone()", name
         )
-    storage.edge = target._link = None
+    target._history, target._link = _storage.History(storage.spec, None), None
+    return target._history
 
 
 def before_write(op: Op, call: Call, operands: Sequence[Any]) -> None:
@@ -168,16 +183,15 @@ def before_write(op: Op, call: Call, operands: Sequence[Any]) -> None:
         return
     target = operands[0]
     if target.dtype.kind not in "biuO" and any_recorded(operands):
-        require_writable(target, op.name)
+        history, view = require_writable(target, op.name), target._spec
         node = _node_for(op, call, operands, ())
         written = None if node is None else (node, 0)
-        storage, view = _storage.storage_of(target), target._spec
-        if view.contiguous and view.nbytes == storage.spec.nbytes:
-            storage.edge, storage.spec = written, view
+        if _fills_storage(target):
+            history.edge, history.spec = written, view
         else:
-            parts = (storage.edge, storage.spec, "cleared"), (written, view, "picked")
-            storage.edge = _between_layouts(op.name, view, storage.spec, *parts)
-        target._edge, target._link = written, storage.edge
+            parts = (history.edge, history.spec, "cleared"), (written, view, "picked")
+            history.edge = _between_layouts(op.name, view, history.spec, *parts)
+        target._edge, target._link = written, history.edge
     protect(target)
 
 
@@ -204,7 +218,8 @@ def with_derivative(
             values = {**dict(zip(names, args, strict=True)), "out": result}
             if node := new_node(forward.__name__.lstrip("_"), rules, args, list(map(edge_of, args)), values):
                 if gives_view:
-                    result._edge, result._link = (node, 0), APART
+                    set_apart(result)
+                    result._edge = (node, 0)
                 else:
                     _set_edge(result, (node, 0))
             return result

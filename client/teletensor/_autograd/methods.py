@@ -7,9 +7,10 @@ from teletensor_proto.errors import ArgumentError, shown
 
 from .. import _modes, _tensor
 from . import history
-from .tape import APART, Edge, Leaf
+from .tape import Edge, Leaf
 
 if TYPE_CHECKING:
+    from .._storage import History
     from .._tensor import Operand, Tensor
 
 
@@ -18,7 +19,8 @@ class Gradients:
 
     # See `history`.
     _edge: "Edge | None"
-    _link: object
+    _link: "Edge | None"
+    _history: "History | None"
     _grad: "Tensor | None"
 
     @property
@@ -65,7 +67,7 @@ class Gradients:
         """A view of the same elements, through which no gradient flows."""
         with _modes.no_grad():
             view: Tensor = self.alias()
-        view._link = APART
+        history.set_apart(view)
         return view
 
     def backward(

@@ -2,8 +2,7 @@
 
 Invariants:
 - A node is younger than the nodes of its inputs, so going from young to old is a valid order for backward.
-- A node refers to no tensor or storage record that has an edge. So there are no cycles, and dropping a result frees
-  what it saved.
+- A node refers to no tensor that has an edge, so there are no cycles, and dropping a result frees what it saved.
 - A saved value never changes: `protect` gives it a copy just before a write to its storage.
 """
 
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 
 # A node, and which of its results.
 Edge: TypeAlias = "tuple[Node, int]"
-# The link of a tensor that does not follow the history of its storage: a leaf, a detached tensor, or a view of one.
-APART = object()
 
 _ages = itertools.count()
 
@@ -63,30 +60,29 @@ class Saved:
         """With `edge`, ops on the value are recorded as if on the tensor that was saved."""
         if edge is None:
             return self.tensor
-        twin = _twin(self.tensor, _storage.storage_of(self.tensor))
+        twin = _twin(self.tensor)
         twin._owner, twin._edge = self.tensor, edge
         return twin
 
 
-def _twin(x: "Tensor", storage: "_storage.Storage") -> "Tensor":
+def _twin(x: "Tensor") -> "Tensor":
     """Another object for the same handle. One of the two must become the other's owner."""
     twin = _tensor.new_tensor(x._queue, x._spec)
-    twin._id, twin._storage, twin._link = x._id, storage, APART
+    twin._id, twin._storage, twin._history = x._id, _storage.storage_of(x), _storage.APART
     return twin
 
 
 def save(x: "Tensor") -> Saved:
     """It costs no op: the handle passes to an owner without history, which outlives `x` if need be."""
     storage = _storage.storage_of(x)
-    if storage.saved is None:
-        storage.saved = weakref.WeakValueDictionary()
-    saved = storage.saved.get(x._id)
-    if saved is None:
-        if x._owner is None:
-            # A record of its own, since the storage's has an edge. Writes through either protect the same values.
-            x._owner = _twin(x, record := _storage.Storage(storage.spec, x._id))
-            record.saved = storage.saved
-        saved = storage.saved[x._id] = Saved(x._owner)
+    with _storage.first_use:
+        if storage.saved is None:
+            storage.saved = weakref.WeakValueDictionary()
+        saved = storage.saved.get(x._id)
+        if saved is None:
+            if x._owner is None:
+                x._owner = _twin(x)
+            saved = storage.saved[x._id] = Saved(x._owner)
     return saved
 
 
@@ -102,6 +98,7 @@ def protect(target: "Tensor") -> None:
         if x._spec.repeats_elements():  # a clone would spell it out
             saved.tensor = _tensor.new_tensor(x._queue, x._spec)
             saved.tensor._storage = _storage.Storage(storage.spec, saved.tensor._id)
+            saved.tensor._history = _storage.APART
             x._queue.push(((wire.SNAPSHOT, (saved.tensor._id,), (x._id,), None, None),), 1)
         else:
             saved.tensor = x.clone()

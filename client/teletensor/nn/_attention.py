@@ -9,6 +9,7 @@ from teletensor_proto.layout import broadcast_strides
 
 from .. import _autocast
 from .._composite import composite
+from .._modes import Mode, autocast_dtype
 from .._tensor import Tensor
 from ._activations import dropout, widened
 
@@ -30,9 +31,10 @@ def scaled_dot_product_attention(
     """
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ArgumentError(f"needs (..., length, features), not {query.shape}, {key.shape} and {value.shape}")
-    dtypes.REAL_FLOATING.require(query.dtype)
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-    scores = widened((query * scale) @ key.mT)
+    # Half precision has neither the range nor the digits for scores.
+    with Mode(autocast_dtype, None):
+        scores = (widened(query) * scale) @ widened(key).mT
     mask = None if attn_mask is None else tt.asarray(attn_mask)
     if mask is not None:
         if mask.dtype.kind in "iu":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from teletensor_proto import dtypes
 from teletensor_proto.errors import ArgumentError, DTypeError, StateError, shown
 
-from .. import _dtypes, _placement, _storage
+from .. import _dtypes, _placement, _storage, _transfer
 from .._creation import asarray, tensor_from
 from .._dtypes import DTypeLike
 from .._modes import no_grad
@@ -205,15 +205,24 @@ class Module:
             parameter.zero_grad(set_to_none)
 
     def to(self, device: "str | DTypeLike | None" = None, dtype: DTypeLike | None = None) -> Self:
-        """Move all parameters and buffers, and cast those that are floats. They stay the same objects."""
+        """Move all parameters and buffers, and cast those that are floats. They stay the same objects.
+
+        It waits for the copies, so that nothing changes if they do not fit.
+        """
         device, dtype = _placement.arguments(device, dtype)
         if dtype is not None:
             dtypes.REAL_FLOATING.require(_dtypes.resolve(dtype))
         with no_grad():
-            for x in (*self.parameters(), *self.buffers()):
-                moved = x.to(device, None if x.dtype.kind in "biucO" else dtype)
-                if moved is not x:
+            tensors = (*self.parameters(), *self.buffers())
+            copies = [(x, x.to(device, None if x.dtype.kind in "biucO" else dtype)) for x in tensors]
+            copies = [(x, moved) for x, moved in copies if moved is not x]
+            try:
+                _transfer.confirm([moved for _, moved in copies])
+                for x, moved in copies:
                     requires_grad, grad = x.requires_grad, x.grad
                     _storage.take_over(x, moved)
                     x.requires_grad, x.grad = requires_grad, None if grad is None else grad.to(x.device, x.dtype)
+            finally:
+                for _, moved in copies:
+                    moved.free()  # now, since a traceback may keep them for a long time
         return self

@@ -56,6 +56,13 @@ class Disk:
         except FileNotFoundError:
             return 0
 
+    def is_link(self, path: PurePath) -> bool:
+        try:
+            with self.locate(path.parent) as (folder, name):
+                return stat.S_ISLNK(os.stat(name / path.name, dir_fd=folder, follow_symlinks=False).st_mode)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def open(self, path: PurePath) -> File:
         with self.locate(path) as (folder, name):
             descriptor = os.open(name, os.O_RDONLY | _FLAGS, dir_fd=folder)

@@ -74,6 +74,8 @@ def _shards_named_by(disk: Disk, path: PurePath) -> set[str]:
 
 def write(disk: Disk, path: PurePath, entries: Sequence[Entry], fetch: Fetch) -> None:
     """The shards get names that no old one has, so replacing the index changes from all old to all new."""
+    if disk.is_link(path):  # its target would come to name shards that are not beside it
+        raise FileFormatError(f"its index {shown(path.name)} is a link; save to a folder of its own")
     stem, groups = path.name.removesuffix(INDEX_SUFFIX).removesuffix(_SHARD_SUFFIX), _groups(entries)
     mark = secrets.token_hex(4)
     shards = {f"{stem}-{mark}-{at:05}-of-{len(groups):05}{_SHARD_SUFFIX}": group for at, group in enumerate(groups, 1)}
