@@ -1,7 +1,9 @@
 """Memory over long programs, and the cost of importing the client."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -77,8 +79,11 @@ def million_ops(bench: Bench) -> Iterator[Row]:
 
 def import_time(bench: Bench) -> Iterator[Row]:
     def importing(module: str) -> Callable[[], object]:
-        return lambda: subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+        return lambda: subprocess.run([sys.executable, "-c", f"import {module}"], check=True, env=environment)
 
-    ours, theirs = medians(importing("teletensor"), importing("numpy"))
+    # The warm-up leaves bytecode for both, as pip does when it installs a package.
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        ours, theirs = medians(importing("teletensor"), importing("numpy"))
     times = milliseconds(ours), f"NumPy {milliseconds(theirs)}"
     yield Row("`import teletensor`", *times, f"{ours - theirs:.2f} s more", "0.25 s", ours - theirs <= 0.25)

@@ -1,9 +1,13 @@
 """The entry point, which has to work without the server's dependencies in order to name them."""
 
+import os
 import sys
 
 
 def main() -> None:
+    # After a product OpenBLAS's threads spin for 2**26 cycles, on the cores that the next kernel needs. It reads this
+    # once, when NumPy is imported.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "21")
     try:
         from .cli import app
     except ModuleNotFoundError as error:

@@ -127,29 +127,31 @@ def _folded(windows: Tensor, slides: Slides) -> Tensor:
 
 
 def _columns(x: Tensor, slides: Slides, groups: int) -> Tensor:
-    windows = _windows(x, slides)
-    return windows.reshape(len(x), groups, math.prod(windows.shape[1:4]) // groups, math.prod(windows.shape[4:]))
+    """A column for each window of each image. One product for all images is quicker than one for each."""
+    windows = tt.moveaxis(_windows(x, slides), 0, 3)
+    return windows.reshape(groups, math.prod(windows.shape[:3]) // groups, math.prod(windows.shape[3:]))
 
 
-def _grouped(x: Tensor, groups: int, axis: int) -> Tensor:
-    """With the channels at `axis` split into groups, and all later axes as one."""
-    return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, math.prod(x.shape[axis + 1 :]))
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """With the first axis split into groups, and all later ones as one."""
+    return x.reshape(groups, len(x) // groups, math.prod(x.shape[1:]))
 
 
 def _image_partial(grad: Tensor, spec: Spec, weight: Tensor, slides: Slides, groups: int) -> Tensor:
-    columns = _grouped(weight, groups, 0).mT @ _grouped(grad, groups, 1)
-    return _folded(columns.reshape(*spec.shape[:2], *weight.shape[2:], *grad.shape[2:]), slides)
+    columns = _grouped(weight, groups).mT @ _grouped(grad.swapaxes(0, 1), groups)
+    windows = columns.reshape(spec.shape[1], *weight.shape[2:], len(grad), *grad.shape[2:])
+    return _folded(tt.moveaxis(windows, 3, 0), slides)
 
 
 def _weight_partial(grad: Tensor, spec: Spec, x: Tensor, slides: Slides, groups: int) -> Tensor:
     # The windows are made again, since saving them would take many times the image's memory.
-    return (_grouped(grad, groups, 1) @ _columns(x, slides, groups).mT).sum(0).reshape(spec.shape)
+    return (_grouped(grad.swapaxes(0, 1), groups) @ _columns(x, slides, groups).mT).reshape(spec.shape)
 
 
 @with_derivative(_image_partial, _weight_partial)
 def _conv2d(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> Tensor:
-    product = _grouped(weight, groups, 0) @ _columns(x, slides, groups)
-    return product.reshape(len(x), len(weight), slides[0].positions, slides[1].positions)
+    product = _grouped(weight, groups) @ _columns(x, slides, groups)
+    return product.reshape(len(weight), len(x), slides[0].positions, slides[1].positions).swapaxes(0, 1).clone()
 
 
 def _batched(x: Tensor) -> Tensor:
