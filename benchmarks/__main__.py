@@ -47,9 +47,13 @@ def main() -> None:
     names = arguments.names or list(BENCHMARKS)
     if unknown := set(names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()!r}")
-    if "rpc" in names and _ISOLATED not in os.environ:
-        if models.BENCHMARKS.keys() & set(names):
+    if models.BENCHMARKS.keys() & set(names):
+        try:
             models.download()
+        except OSError as error:
+            print(f"NOT RUN, for lack of the models: {', '.join(models.BENCHMARKS)} ({error})", file=sys.stderr)
+            names = [name for name in names if name not in models.BENCHMARKS]
+    if "rpc" in names and _ISOLATED not in os.environ:
         _move_to_own_network()
 
     with Server(device=arguments.device) as server:

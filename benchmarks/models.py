@@ -164,7 +164,7 @@ def minilm(bench: Bench) -> Iterator[Row]:
             return torch.nn.functional.normalize(pooled).cpu().numpy()
 
         np.testing.assert_allclose(ours(), theirs(), rtol=0, atol=1e-4)
-        times = medians(ours, theirs, rounds=5)
+        times = medians(ours, theirs, rounds=15)
     longest = max(map(len, encoder.tokenizer.encode_batch(sentences)))
     yield _timed(f"MiniLM on 32 sentences of up to {longest} tokens", times, device, 1.6, milliseconds)
 
@@ -183,7 +183,7 @@ def resnet18(bench: Bench) -> Iterator[Row]:
             return reference(torch.from_numpy(images).to(device)).logits.cpu().numpy()
 
         np.testing.assert_allclose(ours(), theirs(), rtol=0, atol=1e-3)
-        times = medians(ours, theirs, rounds=5)
+        times = medians(ours, theirs, rounds=15)
     yield _timed("ResNet-18 on 8 images", times, device, 2.5, milliseconds)
 
 
