@@ -251,7 +251,8 @@ ARGUMENTS = {
     **dict.fromkeys(("searchsorted.x1", "outer.x1", "outer.x2"), MATRIX[0]),
     **dict.fromkeys(("cross.x1", "cross.x2"), [1.0, 2.0, 3.0]),  # noqa: RUF024 - never changed
     **dict.fromkeys(("take.x", "cumulative_sum.x", "cumulative_prod.x"), MATRIX[0]),
-    **{"dtype": tt.int8, "axes": (1, 0), "strides": (1, 1), "normalized_shape": 2, "cross_entropy.target": [0, 1]},
+    **{"dtype": tt.int8, "axes": (1, 0), "strides": (1, 1), "normalized_shape": 2},
+    **{"cross_entropy.target": [0, 1], "nll_loss.target": [0, 1]},
 }
 NOT_OF_VALUES = ("empty_like", "dropout", "shares_memory")
 
