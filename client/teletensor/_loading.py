@@ -89,15 +89,6 @@ class _Load:
         if self.tensors[at].dtype != self._dtypes[at]:
             self._replace(at, _dispatch.apply(ASTYPE, self.tensors[at], dtype=self._dtypes[at]))
 
-    def _checks(self) -> Iterator[Request]:
-        ids = [tensor._id for tensor in self.tensors.values()]
-        step = wire.MOST_DESCRIBED
-        return (Request((wire.DESCRIBE, ids[start : start + step])) for start in range(0, len(ids), step))
-
-    def _ask(self, requests: Iterator[Request]) -> None:
-        for _ in _transfer.replies(self._place.queue, requests):
-            pass
-
     def from_here(self, stored: Sequence[Stored], advance: Callable[[int], None]) -> None:
         def chunks(at: int) -> Iterator[wire.Bytes]:
             for chunk in stored[at].chunks_as(self._upload_dtype(at)):
@@ -113,10 +104,10 @@ class _Load:
                 else:
                     self._begin(at, b"".join(chunks(at)))
                 self._finish(at)
-            yield from self._checks()
+            yield from _transfer.describe_requests(self.tensors.values())
 
         hostdata.keep_chunks_mapped()
-        self._ask(requests())
+        _transfer.perform(self._place.queue, requests())
 
     def from_the_server(self, path: str, digest: bytes) -> None:
         positions = range(len(self._entries))
@@ -126,12 +117,12 @@ class _Load:
             uploads = [(self.tensors[at]._id, dtypes.name_of(self.tensors[at].dtype)) for at in positions]
             yield Request((wire.LOAD_FILE, path, digest, uploads))
 
-        self._ask(requests())
+        _transfer.perform(self._place.queue, requests())
         filled = [tensor._id for tensor in self.tensors.values()]
         for at in positions:
             self._finish(at)
         if filled != [tensor._id for tensor in self.tensors.values()]:
-            self._ask(self._checks())
+            _transfer.perform(self._place.queue, _transfer.describe_requests(self.tensors.values()))
 
     @property
     def nbytes(self) -> int:

@@ -24,6 +24,11 @@ def floating_dtypes(x: Tensor) -> tuple[DType, DType]:
     return dtypes.widened(x.dtype), x.dtype
 
 
+def as_wide(x: Tensor) -> Tensor:
+    """In the dtype that its arithmetic is done in."""
+    return x.astype(dtypes.widened(x.dtype), copy=False)
+
+
 def squared_magnitude(x: Tensor) -> Tensor:
     return square(x.real) + square(x.imag) if x.dtype.kind == "c" else square(x)
 

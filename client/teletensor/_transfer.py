@@ -63,13 +63,21 @@ def replies(queue: OpQueue, requests: Iterable[Request]) -> Iterator[wire.Reply]
             yield queue.wait(in_flight.popleft())
 
 
+def perform(queue: OpQueue, requests: Iterable[Request]) -> None:
+    """For requests whose replies matter only if they are errors."""
+    for _ in replies(queue, requests):
+        pass
+
+
+def describe_requests(tensors: Iterable["Tensor"]) -> Iterator[Request]:
+    ids, step = [tensor._id for tensor in tensors], wire.MOST_DESCRIBED
+    return (Request((wire.DESCRIBE, ids[start : start + step])) for start in range(0, len(ids), step))
+
+
 def confirm(tensors: Sequence["Tensor"]) -> None:
     """Wait until they have been made, and raise if one could not be."""
-    ids = [tensor._id for tensor in tensors]
-    groups = (ids[start : start + wire.MOST_DESCRIBED] for start in range(0, len(ids), wire.MOST_DESCRIBED))
-    if ids:
-        for _ in replies(_dispatch.queue_of(tuple(tensors)), (Request((wire.DESCRIBE, each)) for each in groups)):
-            pass
+    if tensors:
+        perform(_dispatch.queue_of(tuple(tensors)), describe_requests(tensors))
 
 
 def begin_upload(place: Place, shape: Shape, dtype: DType, data: bytes | None = None) -> "Tensor":
@@ -94,8 +102,7 @@ def upload(place: Place, array: HostArray, dtype: DType) -> "Tensor":
     hostdata.keep_chunks_mapped()
     chunks = hostdata.chunks_of(array, dtype, wire.CHUNK_BYTES)
     try:
-        for _ in replies(place.queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks)):
-            pass
+        perform(place.queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks))
     except BaseException:
         tensor.free()  # now, since a traceback may keep it for a long time
         raise

@@ -9,14 +9,14 @@ from teletensor_proto.errors import ArgumentError
 from .. import _autocast, random
 from .._autograd.history import with_derivative
 from .._composite import composite
-from .._statistics import floating_dtypes
+from .._statistics import as_wide, floating_dtypes
 from .._tensor import Tensor
 
 
 def widened(x: Tensor) -> Tensor:
     """A float tensor in the dtype that its arithmetic is done in."""
     dtypes.REAL_FLOATING.require(x.dtype)
-    return x.astype(dtypes.widened(x.dtype), copy=False)
+    return as_wide(x)
 
 
 def _stored(result: Tensor, x: Tensor, inplace: bool) -> Tensor:

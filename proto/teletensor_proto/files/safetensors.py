@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import dtypes
 from ..errors import FileFormatError, format_bytes, shown
+from ..json_keys import unique_keys
 from .entries import (
     ALONE,
     MAX_HEADER_BYTES,
@@ -40,20 +41,12 @@ _CODES = {
     "complex64": "C64",
 }
 _NAMES = {code: name for name, code in _CODES.items()}
+_unique = unique_keys(lambda name: FileFormatError(f"its header has {shown(name)} twice"))
 
 
 def is_start(head: bytes) -> bool:
     """No other format, and no text, starts with a length below 4 GiB and a brace."""
     return head[4:9] == b"\0\0\0\0{"
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise FileFormatError(f"its header has {shown(name)} twice")
-        fields[name] = value
-    return fields
 
 
 def _read_note(metadata: object) -> tuple[Tree, dict[str, Any]]:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import teletensor as tt
-from teletensor_proto import dtypes
 from teletensor_proto.ops import elementwise as ops
 
+from ..._statistics import as_wide
 from ..._tensor import Tensor
 from ..tape import derivative
 
@@ -59,7 +59,7 @@ def _weight(own: Any, other: Any) -> Tensor:
 
 
 def _gelu(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    x = x.astype(dtypes.widened(x.dtype), copy=False)
+    x = as_wide(x)
     if approximate == "none":
         return grad * (tt.erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * tt.exp(x * x * -0.5) / math.sqrt(2 * math.pi))
     square = x * x

@@ -3,11 +3,11 @@
 import math
 
 import teletensor as tt
-from teletensor_proto import dtypes
 from teletensor_proto.layout import Shape, Spec
 from teletensor_proto.ops import nn, reduction
 
 from ..._composite import along
+from ..._statistics import as_wide
 from ..._tensor import Tensor
 from ..tape import derivative
 from .elementwise import same
@@ -23,17 +23,13 @@ def _sum(grad: Tensor, spec: Spec, axes: Shape) -> Tensor:
 
 
 def _mean(grad: Tensor, spec: Spec, axes: Shape) -> Tensor:
-    return _sum(_wide(grad) / math.prod(spec.shape[axis] for axis in axes), spec, axes)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.astype(dtypes.widened(x.dtype), copy=False)
+    return _sum(as_wide(grad) / math.prod(spec.shape[axis] for axis in axes), spec, axes)
 
 
 def _extreme(grad: Tensor, spec: Spec, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
     """Ties share evenly."""
     chosen = (x == _kept(out, spec, axes)) | tt.isnan(x)
-    return tt.where(chosen, _wide(_kept(grad, spec, axes)) / chosen.sum(axes, keepdims=True), 0)
+    return tt.where(chosen, as_wide(_kept(grad, spec, axes)) / chosen.sum(axes, keepdims=True), 0)
 
 
 def _products_before(x: Tensor, axis: int) -> Tensor:
@@ -43,7 +39,7 @@ def _products_before(x: Tensor, axis: int) -> Tensor:
 def _prod(grad: Tensor, spec: Spec, x: Tensor, axes: Shape) -> Tensor:
     """The product of the others, without a division, so zeros are no special case."""
     last = tuple(range(-len(axes), 0))
-    moved = tt.moveaxis(_wide(x), axes, last)
+    moved = tt.moveaxis(as_wide(x), axes, last)
     outer = moved.shape[: x.ndim - len(axes)]
     rows = moved.reshape(*outer, math.prod(moved.shape[len(outer) :]))
     others = _products_before(rows, len(outer)) * _products_before(rows[..., ::-1], len(outer))[..., ::-1]
@@ -60,8 +56,8 @@ def _cumulative_sum(grad: Tensor, axis: int, include_initial: bool) -> Tensor:
 
 def _cumulative_prod(grad: Tensor, x: Tensor, axis: int, include_initial: bool) -> Tensor:
     """Solves s[i] = grad[i] + x[i + 1] * s[i + 1] by doubling the reach, which needs no division either."""
-    x = _wide(x)
-    sums = tt.moveaxis(_wide(_without_initial(grad, axis, include_initial)), axis, 0)
+    x = as_wide(x)
+    sums = tt.moveaxis(as_wide(_without_initial(grad, axis, include_initial)), axis, 0)
     factors, reach = tt.moveaxis(x, axis, 0)[1:], 1
     while reach < len(sums):
         sums = tt.concat((sums[:-reach] + factors * sums[reach:], sums[-reach:]))
@@ -70,19 +66,19 @@ def _cumulative_prod(grad: Tensor, x: Tensor, axis: int, include_initial: bool) 
 
 
 def _softmax(grad: Tensor, out: Tensor, axis: int) -> Tensor:
-    grad = _wide(grad)
+    grad = as_wide(grad)
     return (grad - (grad * out).sum(axis, keepdims=True)) * out
 
 
 def _standardized(x: Tensor, normalized_shape: Shape, eps: float) -> Tensor:
-    return tt.layer_norm(_wide(x), normalized_shape, eps=eps)
+    return tt.layer_norm(as_wide(x), normalized_shape, eps=eps)
 
 
 def _layer_norm(grad: Tensor, x: Tensor, weight: Tensor | float, normalized_shape: Shape, eps: float) -> Tensor:
     axes = tuple(range(-len(normalized_shape), 0))
-    centred = _wide(x) - _wide(x).mean(axes, keepdims=True)
+    centred = as_wide(x) - as_wide(x).mean(axes, keepdims=True)
     precision = 1 / ((centred * centred).mean(axes, keepdims=True) + eps)
-    scaled = _wide(grad) * weight
+    scaled = as_wide(grad) * weight
     level = scaled.mean(axes, keepdims=True)
     slope, scale = (scaled * centred).mean(axes, keepdims=True) * precision, tt.sqrt(precision)
     return (scaled - level - centred * slope) * scale

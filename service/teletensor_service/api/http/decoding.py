@@ -23,6 +23,7 @@ from teletensor_proto.errors import (
     shown,
 )
 from teletensor_proto.hostdata import HostArray
+from teletensor_proto.json_keys import unique_keys
 from teletensor_proto.layout import dense
 from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops.params import integers
@@ -89,13 +90,7 @@ async def read_document(request: Request, model: type[Document], convert: Callab
     return decode() if len(body) <= _INLINE_BYTES and not _DIM.search(body) else await asyncio.to_thread(decode)
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise MalformedError(f"the JSON has the key {shown(key)} twice in one object")
-        fields[key] = value
-    return fields
+_unique_keys = unique_keys(lambda key: MalformedError(f"the JSON has the key {shown(key)} twice in one object"))
 
 
 def _parse_json(body: bytearray) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import EllipsisType
 from typing import TypeAlias
@@ -48,16 +48,13 @@ class Blocks:
             self.largest = self._step * inner
         self.count = math.prod(self.grid)
 
-    def at(self, position: Iterable[int]) -> Block:
-        """The block at a position of `grid`. Indexing with it keeps every axis."""
+    def __getitem__(self, number: int) -> Block:
+        """Indexing with the block keeps every axis."""
         if not self.grid:
             return (...,)
-        *leading, piece = position
+        *leading, piece = unravel(number, self.grid)
         start = piece * self._step
         return (*(slice(index, index + 1) for index in leading), slice(start, start + self._step))
-
-    def __getitem__(self, number: int) -> Block:
-        return self.at(unravel(number, self.grid))
 
     def __iter__(self) -> Iterator[Block]:
         return map(self.__getitem__, range(self.count))

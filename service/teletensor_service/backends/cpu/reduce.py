@@ -88,12 +88,8 @@ def reduce_blocks(
     """Reduce an array, or values that are asked for once for each tile, into `out`, of length 1 along `axes`."""
     combine = _COMBINE[kernel]
     count = math.prod(shape[axis] for axis in axes)
-    if (
-        kernel in ("max", "min")
-        and out.size == 1
-        and isinstance(source, np.ndarray)
-        and _can_read_in_place(source, axes)
-    ):
+    in_place = isinstance(source, np.ndarray) and _can_read_in_place(source, axes)
+    if kernel in ("max", "min") and out.size == 1 and in_place and isinstance(source, np.ndarray):
         out[...] = _extreme_in_long_pieces(combine, source.reshape(-1), workers)
         # Only which zero or which NaN it is depends on the order.
         if out.dtype.kind != "f" or abs(out.item()) > 0:
@@ -103,7 +99,6 @@ def reduce_blocks(
     members = math.prod(len(tiles[axis]) for axis in axes)
     groups = math.prod(map(len, tiles)) // members
     parts = min(members, max(_TASKS // groups, 1))
-    in_place = isinstance(source, np.ndarray) and _can_read_in_place(source, axes)
     widening = min(groups // (2 * workers.count), _MOST_WIDENING)
     if in_place and parts == 1 and widening > 1:
         # With no temporaries to keep in cache, fewer calls are quicker. They add each result in the same order.
