@@ -21,6 +21,7 @@ PACKAGES_demo = -e ".[server,examples]"
 PACKAGES_dev = -e ".[dev]"
 PACKAGES_torch = torch==2.13.0
 PACKAGES_transformers = transformers==5.27.1
+PACKAGES_probes = playwright==1.66.1 schemathesis==4.32.5
 PACKAGES_cuda12 = -e ".[cuda12]"
 PACKAGES_cuda13 = -e ".[cuda13]"
 # Stubs from this release load on the oldest protobuf that pyproject.toml allows.
@@ -28,7 +29,7 @@ PACKAGES_protoc = grpcio-tools==1.62.3 setuptools
 
 CUDA_EXTRA := $(shell sh scripts/cuda-extra.sh)
 
-.PHONY: help demo lint test test-full test-gpu bench format docs proto
+.PHONY: help demo lint test test-full test-gpu soak bench format docs proto
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -38,6 +39,7 @@ help:
 	@echo "make lint       only lint and type-check"
 	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program"
 	@echo "make test-gpu   the tests and the benchmark on a real GPU"
+	@echo "make soak       the long forms of the tests of endurance"
 	@echo "make bench      the benchmark, each figure beside its baseline"
 	@echo "make format     format the code and sort its imports"
 	@echo "make docs       regenerate docs/reference.md"
@@ -54,11 +56,11 @@ lint: $(call needs,dev)
 	$(RUN) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 test: lint
-	$(RUN) -m pytest -m "not full" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(RUN) -m pytest -m "not full and not soak" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-full: $(call needs,dev torch transformers)
+test-full: $(call needs,dev torch transformers probes)
 	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose
-	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m full $(ARGS)
+	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "full and not soak" $(ARGS)
 
 ifeq ($(CUDA_EXTRA),)
 test-gpu: $(call needs,dev)
@@ -69,6 +71,9 @@ test-gpu: $(call needs,dev torch transformers $(CUDA_EXTRA))
 	$(RUN) -m pytest -m gpu $(ARGS)
 	$(RUN) -m benchmarks --device cuda:0
 endif
+
+soak: $(call needs,dev probes)
+	$(RUN) -m pytest -m soak -s --timeout 3600 $(ARGS)
 
 bench: $(call needs,dev torch transformers)
 	$(RUN) -m benchmarks $(ARGS)

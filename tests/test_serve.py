@@ -15,7 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from typer.testing import CliRunner
 
 from teletensor_proto.v1 import tensor_service_pb2 as pb
-from teletensor_service.cli import app, parse_size
+from teletensor_service.cli import app
+from teletensor_service.cli.options import parse_size
 from tests.api.callers import RAW, GrpcCaller, HttpCaller, batch, refusal, replies_in
 from tests.support.server import SERVE, Server, clean_environment, eventually
 
@@ -83,7 +84,9 @@ def test_a_bad_flag_is_refused_by_name(flag, value):
 
 def test_every_flag_has_its_variable():
     options = [option for option in typer.main.get_command(app).commands["serve"].params if not option.hidden]
-    assert [option.envvar for option in options] == [f"TELETENSOR_{option.name.upper()}" for option in options]
+    assert [option.envvar for option in options] == [
+        f"TELETENSOR_{option.opts[0][2:].upper().replace('-', '_')}" for option in options
+    ]
 
 
 def test_variables_set_what_flags_do_not():
@@ -169,4 +172,4 @@ def test_during_a_long_kernel_probes_are_answered_and_sigterm_ends_it_cleanly():
 
                 assert_ends_cleanly(server)
                 assert waiting.recv(100).startswith(b"HTTP/1.1 503")
-            assert finished.result().error["code"] == "session_ended"
+            assert finished.result().error["code"] == "server_restarted"

@@ -125,13 +125,13 @@ from ._patterns import empty_like, eye, full_like, linspace, meshgrid, ones_like
 from ._printing import set_printoptions
 from ._reduction import all, any, argmax, argmin, cumulative_prod, cumulative_sum, max, mean, min, prod, sum
 from ._scaler import GradScaler
-from ._session import Session, SessionStats, connect, devices
+from ._session import Published, Session, SessionStats, connect, connect_async, devices
 from ._sets import isin, unique_all, unique_counts, unique_inverse, unique_values
 from ._sorting import argsort, searchsorted, sort, topk
 from ._statistics import count_nonzero, diff, logsumexp, normalize_sum, std, var
 from ._storage import as_strided, shares_memory
 from ._tensor import Tensor
-from ._transfer import read
+from ._transfer import read, read_async
 
 __array_api_version__ = _API_VERSIONS[-1]
 
@@ -176,6 +176,7 @@ else:
 
 __all__ = [
     "GradScaler",
+    "Published",
     "Session",
     "SessionStats",
     "TeletensorError",
@@ -223,6 +224,7 @@ __all__ = [
     "concat",
     "conj",
     "connect",
+    "connect_async",
     "copysign",
     "cos",
     "cosh",
@@ -325,6 +327,7 @@ __all__ = [
     "prod",
     "random",
     "read",
+    "read_async",
     "real",
     "reciprocal",
     "remainder",

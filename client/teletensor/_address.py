@@ -20,6 +20,10 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def is_secure(self) -> bool:
+        return self.scheme.endswith("s")
+
+    @property
     def is_local(self) -> bool:
         """A proxy would take this to mean itself, so it is always reached directly."""
         try:

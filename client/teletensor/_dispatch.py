@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from teletensor_proto import dtypes
-from teletensor_proto.errors import ArgumentError, DTypeError, TeletensorError
+from teletensor_proto.errors import ArgumentError, DTypeError, ReadOnlyError, TeletensorError
 from teletensor_proto.ops import Call, Effect, Op
 from teletensor_proto.ops.indexing import ASSIGN
 
@@ -34,6 +34,8 @@ def apply(op: Op, *operands: Any, **attrs: Any) -> "Tensor":
         result._storage = operands[0]._storage or _storage.storage_of(operands[0])
         result._storage.views.add(result._id)
         result._history = operands[0]._history
+        if result._storage.source is not None:
+            result._storage.source.opened[id(result)] = result
     instruction = (op.name, (result._id,), references, call.attrs, caller_site(2))
     queue.push((instruction,), 1 + call.work * queue.cost_per_work)
     if _modes.in_use:
@@ -57,6 +59,8 @@ def apply_many(op: Op, *operands: Any, **attrs: Any) -> list["Tensor"]:
 def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
     """Queue an op that changes its first operand, or those that the op says."""
     queue, call, references, operands = _prepare(op, operands, attrs)
+    for at in op.written(len(operands)):
+        _require_writable(op, operands[at])
     if _modes.in_use:
         history.before_write(op, call, operands)
     queue.push(((op.name, (), references, call.attrs, caller_site(2)),), 1 + call.work * queue.cost_per_work)
@@ -65,6 +69,7 @@ def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
 def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
     """Queue an op, of which `target` is an operand, and the assignment of its result, which the server fuses."""
     queue, call, references, operands = _prepare(op, operands, {})
+    _require_writable(op, target)
     result = call.outputs[0]
     if result.shape != target.shape:
         raise ArgumentError(f"a result of shape {result.shape} does not fit in place into {target.shape}", op.name)
@@ -84,6 +89,23 @@ def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
     compute = (op.name, (temporary,), references, call.attrs, site)
     assign = (ASSIGN.name, (), (target._id, temporary), None, site)
     queue.push((compute, assign, temporary), 2 + work * queue.cost_per_work)
+
+
+def _is_opened(value: Any) -> bool:
+    return isinstance(value, _tensor.Tensor) and value._storage is not None and value._storage.source is not None
+
+
+def _require_writable(op: Op, target: Any) -> None:
+    if _is_opened(target):
+        raise ReadOnlyError("a published tensor is read-only; write to a clone of it", op.name)
+
+
+def _have_moved(queue: OpQueue, values: tuple[Any, ...]) -> bool:
+    """Opened tensors may outlive an outage that their session does not, so an op on them waits to see."""
+    opened = list(filter(_is_opened, values))
+    if opened and queue.may_wait:
+        queue.settle()
+    return any(x._queue is not queue for x in opened)
 
 
 def _prepare(
@@ -115,6 +137,8 @@ def _prepare(
         queue, device = current_place()
         if device != queue.device and "device" in op.params:
             attrs.setdefault("device", device)
+    elif queue.outage is not None and _have_moved(queue, operands):
+        return _prepare(op, operands, attrs)
     if _dtypes.default_float is not _FLOAT32 and "float_dtype" in op.params:
         attrs["float_dtype"] = _dtypes.default_float
     call = op.infer(tuple(kinds), attrs, queue.device)
@@ -139,6 +163,8 @@ def queue_of(values: tuple[Any, ...]) -> OpQueue:
     """The one queue of all tensors among `values`, or the current one if there are none."""
     queues = {value._queue for value in values if isinstance(value, _tensor.Tensor)}
     for queue in queues:
+        if queue.outage is not None and len(queues) == 1 and _have_moved(queue, values):
+            return queue_of(values)
         queue.require_open()
     if len(queues) > 1:
         raise ArgumentError("these tensors belong to different sessions; copy one with tt.asarray(x.into_data())")

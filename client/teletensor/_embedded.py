@@ -18,6 +18,7 @@ _SERVER_MODULES = (
     "grpc_health",
     "grpc_reflection",
     "threadpoolctl",
+    "prometheus_client",
     "psutil",
 )
 _ARGUMENTS = ("serve", "--embedded", "--host", "127.0.0.1", "--http-port", "0", "--grpc-port", "0")
@@ -53,6 +54,7 @@ class EmbeddedServer:
             self.stop()
             raise
         self._grpc, self._http = parse_address(report["grpc"]), parse_address(report["http"])
+        self.token = report["token"]
 
     @property
     def address(self) -> Address:

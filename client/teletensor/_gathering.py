@@ -67,6 +67,7 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
     """The positions of the nonzero elements in C order, as a tensor for each axis. It waits once, to count them."""
     if not x.ndim:
         raise ArgumentError("needs at least 1 dimension")
+    x._queue.require_may_wait("nonzero")
     count = int(x.astype(dtypes.BOOL, copy=False).sum())
     return tuple(_indexing.unravel(apply(indexing.NONZERO, x, size=count), x.shape))
 
@@ -83,6 +84,7 @@ def repeat(x: Tensor, repeats: "int | Tensor", /, *, axis: int | None = None) ->
         dtypes.INTEGRAL.require(counts.dtype)
     counts = broadcast_to(counts.astype(dtypes.INT64, copy=False), (length,))
     if isinstance(repeats, Tensor):
+        x._queue.require_may_wait("repeat")
         total, negative = read([counts.sum(), (counts < 0).any()])
     else:
         total, negative = np.broadcast_to(repeats, length).sum(), np.less(repeats, 0).any()

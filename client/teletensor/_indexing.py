@@ -123,6 +123,8 @@ def _by_integers(selection: _Selection) -> tuple["Tensor", list["Tensor"]]:
     """A view and integer tensors that select the same. It waits once if it has to count masks."""
     view, pickers, axis = selection
     uncounted = [picker for picker in pickers if picker.is_mask and picker.selected is None]
+    if uncounted:
+        view._queue.require_may_wait("indexing by a mask")
     for picker, count in zip(uncounted, _transfer.download([each.tensor.sum() for each in uncounted]), strict=True):
         picker.selected = int(count)
     indices = []

@@ -4,28 +4,36 @@ Invariants:
 - A program's threads and its finalizers only append to `entries`, which is atomic, and wait. They take no
   lock that a transport needs, so neither a garbage collection nor Ctrl-C can leave the queue broken.
 - Only transport threads take entries, cut them into batches and touch the outbox, under `_state`.
+- In an asynchronous session nothing here makes an op wait on a thread that runs an event loop.
 - Once ended, a queue stays ended, and every use of it raises why.
 """
 
 import collections
+import contextlib
 import itertools
 import logging
 import math
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from teletensor_proto.errors import (
+    BacklogError,
     SessionEndedError,
+    StateError,
     TeletensorError,
+    UnauthorizedError,
     UnavailableError,
+    WaitTimeoutError,
     error_from_wire,
     error_to_wire,
 )
-from teletensor_proto.wire import Frame, Instruction, Reply
+from teletensor_proto.wire import PULSE, Frame, Instruction, Reply
 
+from ._options import Options
 from ._outbox import Outbox
 from ._request import Request
 from ._sites import locate
@@ -36,6 +44,8 @@ log = logging.getLogger("teletensor")
 # 256 ops, 1 MiB or 1/16 s, and a program waits once it is 32 of them ahead of the server.
 _BATCH_COST = 256
 _MOST_COST_IN_FLIGHT = 32 * _BATCH_COST
+# Where ops cannot wait, this many are an error: 262,144 ops, 1 GiB or 64 s.
+_MOST_COST_UNDRAINED = 1024 * _BATCH_COST
 _BATCH_SECONDS = 1 / 16
 COST_PER_BYTE = _BATCH_COST / (1 << 20)
 
@@ -46,22 +56,34 @@ _IDLE_CHECKS = 5
 _AWAKE_SECONDS = 0.02
 # Finalizers wake nobody, so their frees are looked for this often.
 _POLL_SECONDS = 0.1
-# How long a wait lasts while the server cannot be reached.
-PATIENCE_SECONDS = 5.0
+# Connections that break within this time of being made, with no reply, are one outage.
+_RELAPSE_SECONDS = 5.0
+
+
+class ServerTerms(NamedTuple):
+    """What a server says of a session that the queue has to know."""
+
+    devices: Sequence[str]
+    lease_seconds: float = math.inf
+    work_per_second: float = 1.0
+    max_batch_ops: int = _MOST_ENTRIES_IN_BATCH
 
 
 class OpQueue:
-    def __init__(self, devices: Sequence[str], lease_seconds: float, work_per_second: float) -> None:
-        self.devices = tuple(devices)
+    def __init__(self, terms: ServerTerms, options: Options) -> None:
+        self.options = options
+        self.devices = tuple(terms.devices)
         # Where new tensors go unless told otherwise.
-        self.device = devices[0]
+        self.device = self.devices[0]
         self.entries: collections.deque[Instruction | Request] = collections.deque()
         self.new_id = itertools.count(1).__next__
-        self.cost_per_work = _BATCH_COST / (_BATCH_SECONDS * work_per_second)
+        self.cost_per_work = _BATCH_COST / (_BATCH_SECONDS * terms.work_per_second)
         self.ops_sent = 0
         self.round_trips = 0
         self.errors_raised = 0
         self.end_error: dict[str, Any] | None = None
+        # Called once the server has lost the session, before anybody is told.
+        self.on_lost: Callable[[], None] | None = None
         # Since when the server has been out of reach, and why.
         self.outage: tuple[float, str] | None = None
         # When an outage that no reply has followed began, and when it seemed to end.
@@ -73,9 +95,11 @@ class OpQueue:
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._taking = threading.Lock()
         self._state = threading.Lock()
+        self._ending = threading.Lock()
+        self._most_in_batch = min(terms.max_batch_ops, _MOST_ENTRIES_IN_BATCH)
         self._outbox: Outbox[Request] = Outbox()
-        self._heartbeat_seconds = min(lease_seconds / 4, 15)
-        self._last_sent = time.monotonic()
+        self.heartbeat_seconds = min(terms.lease_seconds / 4, 15)
+        self._last_sent = self._unanswered_since = time.monotonic()
 
     # The program's side.
 
@@ -100,12 +124,48 @@ class OpQueue:
         started = time.monotonic()
         try:
             while (reply := request.wait(_POLL_SECONDS)) is None:
-                self.require_open()
-                if (outage := self.outage) and time.monotonic() - max(outage[0], started) > PATIENCE_SECONDS:
-                    raise UnavailableError(outage[1])
+                self.require_hope(started)
         except BaseException:
             request.abandoned = True
             raise
+        return self._checked(reply)
+
+    async def wait_async(self, request: Request) -> Reply:
+        import asyncio
+
+        loop, started = asyncio.get_running_loop(), time.monotonic()
+        woken = asyncio.Event()
+
+        def wake(reply: Reply) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(woken.set)
+
+        request.then(wake)
+        try:
+            while (reply := request.reply) is None:
+                self.require_hope(started)
+                poll = loop.call_later(_POLL_SECONDS, woken.set)
+                try:
+                    await woken.wait()
+                finally:
+                    poll.cancel()
+                woken.clear()
+        except BaseException:
+            request.abandoned = True
+            raise
+        return self._checked(reply)
+
+    def require_hope(self, started: float) -> None:
+        """Raise if a wait that began then has to end."""
+        self.require_open()
+        now = time.monotonic()
+        if (outage := self.outage) and now - max(outage[0], started) > self.options.reconnect_seconds:
+            raise UnavailableError(outage[1])
+        if now - started > self.options.timeout:
+            cause = outage[1] if outage else "the work goes on, and can be waited for again"
+            raise WaitTimeoutError(f"no answer within the timeout of {self.options.timeout:g} seconds; {cause}")
+
+    def _checked(self, reply: Reply) -> Reply:
         if reply.error is not None:
             self.errors_raised += 1
             raise locate(error_from_wire(reply.error))
@@ -115,16 +175,59 @@ class OpQueue:
         if self.end_error is not None:
             raise error_from_wire(self.end_error)
 
-    def _throttle(self) -> None:
-        """End the batch, and wait if the program is too far ahead. One more batch is always allowed."""
-        self._in_flight.append((self.submit(Request()), _BATCH_COST - self._credit))
-        self._credit = _BATCH_COST
-        running = [batch for batch in self._in_flight.copy() if batch[0].reply is None]
+    @property
+    def may_wait(self) -> bool:
+        """Whether an op may, on this thread."""
+        if self.options.asynchronous:
+            with contextlib.suppress(RuntimeError):
+                sys.modules["asyncio"].get_running_loop()
+                return False
+        return True
+
+    def require_may_wait(self, op: str) -> None:
+        if not self.may_wait:
+            advice = "call it through asyncio.to_thread"
+            raise StateError(f"its shape depends on data, so it would block the event loop; {advice}", op)
+
+    def settle(self) -> None:
+        """In an outage, wait until it is known whether the session has outlived it."""
+        with contextlib.suppress(SessionEndedError):
+            self.wait(self.submit(Request()))
+
+    def submit_unawaited(self, request: Request, cost: float) -> None:
+        self._in_flight.append((self.submit(request), cost))
+
+    def require_room(self, cost: float) -> None:
+        if cost + sum(cost for _, cost in self._running()) > _MOST_COST_UNDRAINED:
+            raise BacklogError(
+                "an asyncio session queues at most 262,144 ops, 1 GiB or about a minute of device time; "
+                "call `await session.drain()` between steps, and upload more than that through asyncio.to_thread"
+            )
+
+    def _running(self) -> list[tuple[Request, float]]:
+        return [batch for batch in self._in_flight.copy() if batch[0].reply is None]
+
+    def excess(self) -> list[Request]:
+        """End a full batch, and give those to wait for if the program is too far ahead. One more is always allowed."""
+        if self._credit < 0:
+            self.submit_unawaited(Request(), _BATCH_COST - self._credit)
+            self._credit = _BATCH_COST
+        running, excess = self._running(), []
         cost = sum(cost for _, cost in running)
-        for request, request_cost in running[:-1]:
+        for request, request_cost in running[: -1 if self.may_wait else None]:
             if cost > _MOST_COST_IN_FLIGHT:
-                self.wait(request)
+                excess.append(request)
                 cost -= request_cost
+        return excess
+
+    def _throttle(self) -> None:
+        self.require_open()
+        if self.may_wait:
+            for request in self.excess():
+                self.wait(request)
+        else:
+            self.require_room(0)
+            self.excess()
         self.require_open()
 
     # The transport's side.
@@ -135,6 +238,8 @@ class OpQueue:
             flush, seen, checks = False, 0, 0
             while self.end_error is None and wanted():
                 with self._state:
+                    if self._outbox.idle:
+                        self._unanswered_since = time.monotonic()
                     self._cut_batches(flush)
                     frames = list(itertools.islice(iter(self._outbox.next_frame, None), most))
                 if frames:
@@ -167,15 +272,23 @@ class OpQueue:
                 continue
             batch.append(entry)
             self.ops_sent += type(entry) is not int
-            if len(batch) == _MOST_ENTRIES_IN_BATCH:
+            if len(batch) == self._most_in_batch:
                 outbox.add(batch)
                 batch = []
-        if batch or (outbox.idle and time.monotonic() - self._last_sent > self._heartbeat_seconds):
+        if batch or (outbox.idle and time.monotonic() - self._last_sent > self.heartbeat_seconds):
             outbox.add(batch)
 
+    @property
+    def unanswered_seconds(self) -> float:
+        """For how long batches have been waiting without any reply."""
+        return 0.0 if self._outbox.idle else time.monotonic() - self._unanswered_since
+
     def receive(self, reply: Reply) -> None:
+        if reply.seq == PULSE.seq:
+            return
+        self._unanswered_since = time.monotonic()
         error = None if reply.error is None else error_from_wire(reply.error)
-        if isinstance(error, SessionEndedError):
+        if isinstance(error, SessionEndedError | UnauthorizedError):
             self.end(error)
             return
         if isinstance(error, UnavailableError):
@@ -201,8 +314,8 @@ class OpQueue:
         since = now = time.monotonic()
         if outage := self.outage:
             since = outage[0]
-        elif (unproven := self._unproven) and now - unproven[1] < PATIENCE_SECONDS:
-            since = unproven[0]  # connections that break as soon as they are used are one outage
+        elif (unproven := self._unproven) and now - unproven[1] < _RELAPSE_SECONDS:
+            since = unproven[0]
         self.outage = (since, cause)
         with self._state:
             self._outbox.rewind()
@@ -212,11 +325,15 @@ class OpQueue:
         return now - since
 
     def end(self, error: TeletensorError) -> None:
-        with self._state:
+        with self._ending:
             if self.end_error is not None:
                 return
-            self.sever(error)
-            waiting = self._outbox.abandon()
+            on_lost, self.on_lost = self.on_lost, None
+            if on_lost is not None and isinstance(error, SessionEndedError):
+                on_lost()
+            with self._state:
+                self.sever(error)
+                waiting = self._outbox.abandon()
         for request in waiting:
             request.finish(Reply(0, self.end_error))
         self._wakeups.put(True)

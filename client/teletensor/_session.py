@@ -3,26 +3,33 @@
 import atexit
 import contextlib
 import contextvars
+import dataclasses
+import functools
 import os
 import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from teletensor_proto import wire
 from teletensor_proto.devices import find_device
-from teletensor_proto.errors import ArgumentError, SessionEndedError
+from teletensor_proto.errors import SessionEndedError
 
-from ._address import Address, parse_address
+from ._address import Address
+from ._options import RECONNECT_SECONDS, FilePath, Options, resolve
 from ._queue import OpQueue
 from ._request import Request
 from ._transports import Transport, connect_transport
 
 if TYPE_CHECKING:
     from ._embedded import EmbeddedServer
+    from ._tensor import Tensor
 
 _CLOSE_SECONDS = 2.0
 _EXIT_SECONDS = 0.3
+_EMBEDDED_RECONNECT_SECONDS = 5.0
 _CLOSED = "the session was closed, and its tensors are gone"
 
 # Guards the two below and every session's users and transport. Never held by a transport or a finalizer.
@@ -65,15 +72,32 @@ class SessionStats:
     """Times that the program waited for an answer, not counting `stats` itself."""
 
 
-class Session:
-    """A connection to a server, and the tensors made through it. Get one from `connect`."""
+@dataclass(frozen=True)
+class Published:
+    """A name on the server, as `Session.published` lists it."""
 
-    def __init__(self, address: Address | None, token: str | None, shared: bool) -> None:
+    name: str
+    owner: str
+    """The tenant that published it."""
+    shared: bool
+    persist: bool
+    tensors: int
+    """How many it has."""
+    nbytes: int
+
+
+class Session:
+    """A connection to a server, and the tensors made through it. Get one from `connect` or `connect_async`."""
+
+    def __init__(self, address: Address | None, options: Options, shared: bool) -> None:
         self._address = address
-        self._token = token
+        self._options = options
         self._shared = shared
         self._users = 0
         self._transport: Transport | None = None
+        # A queue that was replaced behind the program's back, until the program has gone on in the new one.
+        self._lost: OpQueue | None = None
+        self._opened: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
         return f"<teletensor.Session {self._address or 'embedded'}{'' if self._users else ', closed'}>"
@@ -85,17 +109,38 @@ class Session:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._leave()
+        self.close()
+
+    def _leave(self) -> None:
         if _entered.get()[-1:] == (self,):
             _entered.set(_entered.get()[:-1])
-        self.close()
+
+    def _begin_sync(self) -> tuple[OpQueue, Request]:
+        transport, lost, self._lost = self._transport, self._lost, None
+        # Work that was queued in a lost session has not run, and saying nothing would hide that.
+        queue = lost or (transport.queue if transport else self._queue())
+        queue.round_trips += 1
+        return queue, queue.submit(Request((wire.SYNC,)))
 
     def sync(self) -> None:
         """Wait until all queued work has run. Raises the error of a write that failed, once."""
-        transport = self._transport
-        # Work that was queued in a lost session has not run, and saying nothing would hide that.
-        queue = transport.queue if transport else self._queue()
-        queue.round_trips += 1
-        queue.wait(queue.submit(Request((wire.SYNC,))))
+        queue, request = self._begin_sync()
+        queue.wait(request)
+
+    async def sync_async(self) -> None:
+        """`sync` that lets the event loop go on."""
+        queue, request = self._begin_sync()
+        await queue.wait_async(request)
+
+    async def drain(self) -> None:
+        """Wait until the server is at most a few seconds behind. Ops in an asyncio session never wait for it."""
+        import asyncio
+
+        await asyncio.sleep(0)
+        queue = self._queue()
+        for request in queue.excess():
+            await queue.wait_async(request)
 
     def stats(self) -> SessionStats:
         """This session's counters, once its queued work has run."""
@@ -103,6 +148,45 @@ class Session:
         counters = queue.wait(queue.submit(Request((wire.STATS,)))).result
         names = ("handles", "bytes_in_use", "peak_bytes", "allocations", "kernels")
         return SessionStats(ops=queue.ops_sent, round_trips=queue.round_trips, **{n: counters[n] for n in names})
+
+    def publish(
+        self, name: str, value: "Tensor | Mapping[Any, Any]", *, shared: bool = False, persist: bool = False
+    ) -> None:
+        """Keep the present value of a tensor or a dict on the server under a name, in place of what that had.
+
+        It outlives the session, and is charged once, to this tenant. `shared` lets every tenant open it. `persist`
+        also writes it to the server's `--data-dir`, so that it outlives the server.
+        """
+        from . import _sharing
+
+        _sharing.publish(self._queue(), name, value, shared, persist)
+
+    def open(
+        self, name: str, *, create: Callable[[], Any] | None = None, shared: bool = False, persist: bool = False
+    ) -> Any:
+        """The value that was published under a name, as read-only tensors. No bytes move.
+
+        It is this tenant's, or else one that another shares. If there is none it raises KeyError, unless there is
+        `create`: then one of all callers runs that and publishes its result with `shared` and `persist`, and the others
+        wait. With `create`, another tenant's value is taken only if `shared` is true.
+        """
+        from . import _sharing
+
+        opening = _sharing.Opening(self._queue(), name, self._opened)
+        return opening.attempt() if create is None else opening.or_create(create, shared, persist)
+
+    def unpublish(self, name: str) -> None:
+        """Remove one of this tenant's names, and its file if it has one. Tensors opened from it stay valid."""
+        from . import _sharing
+
+        _sharing.unpublish(self._queue(), name)
+
+    def published(self) -> list[Published]:
+        """This tenant's published values and those that others share, by name."""
+        from . import _sharing
+
+        names = [each.name for each in dataclasses.fields(Published)]
+        return [Published(*map(row.get, names)) for row in _sharing.published(self._queue())]  # type: ignore[arg-type]
 
     def close(self) -> None:
         """Give up one `connect`. The last frees the session's tensors and drops its unread work."""
@@ -123,42 +207,53 @@ class Session:
         """Where new tensors go: a fresh queue if the server has lost the last one, or after a fork."""
         if not self._users:
             raise SessionEndedError("the session was closed; connect again")
+        if self._lost is not None:
+            self._lost = None
         transport = self._transport
         if transport is not None:
             queue = transport.queue
-            if queue.end_error is None and (verify or queue.outage):
-                with contextlib.suppress(SessionEndedError):
-                    queue.wait(queue.submit(Request()))
+            if queue.end_error is None and (verify or (queue.outage and queue.may_wait)):
+                queue.settle()
             if queue.end_error is None:
                 return queue
+            if self._transport is not transport:
+                return self._queue(verify)
+            if not queue.may_wait:
+                queue.require_open()
         with _lock:
             if self._transport is None or self._transport is transport:
-                self._transport = connect_transport(self._address or _embedded_address(), self._token)
+                address, options = (self._address, self._options) if self._address else _embedded_server(self._options)
+                self._transport = self._adopt(connect_transport(address, options), transport)
                 if transport is not None:
                     transport.close(SessionEndedError(_CLOSED), 0)
             return self._transport.queue
 
+    def _adopt(self, fresh: Transport, lost: Transport | None) -> Transport:
+        if lost is not None:
+            fresh.queue.new_id = lost.queue.new_id
+            if self._opened and fresh.queue.devices == lost.queue.devices:
+                from . import _sharing
 
-def connect(address: str | None = None, *, token: str | None = None, new: bool = False) -> Session:
-    """Connect to a server, and make new tensors there.
+                tensors = (reference() for reference in self._opened.valuerefs())
+                _sharing.reopen((x for x in tensors if x is not None), lost.queue, fresh.queue)
+        fresh.queue.on_lost = functools.partial(self._go_on, fresh)
+        fresh.start()
+        return fresh
 
-    `address` starts with grpc://, grpcs://, http:// or https://. Without one, `TELETENSOR_URL` and
-    `TELETENSOR_TOKEN` are used, and without those a server is started on this machine that ends with this
-    process. `token` is sent as a bearer token.
+    def _go_on(self, lost: Transport) -> None:
+        """Runs on a transport's thread, for programs that cannot wait until they make their next tensor."""
+        if self._address is not None and (self._opened or self._options.asynchronous):
+            self._transport, self._lost = self._adopt(lost.successor(), lost), lost.queue
+            if not self._users:
+                self._shut(0)
 
-    Connecting again with the same address and token shares the open session, which closes with its last
-    user. `new=True` opens a separate one.
-    """
-    if address is None:
-        address = os.environ.get("TELETENSOR_URL", "").strip() or None
-        token = os.environ.get("TELETENSOR_TOKEN") if token is None else token
-    token = token.strip() or None if isinstance(token, str) else token
-    if token is not None and not (isinstance(token, str) and token.isascii() and token.isprintable()):
-        raise ArgumentError("a token is a string of printable ASCII characters")
-    key = (None if address is None else parse_address(address), token)
+
+def _connect(address: Address | None, options: Options, new: bool) -> Session:
     with _lock:
-        same = (each for each in _open_sessions if each._shared and (each._address, each._token) == key)
-        session = (None if new else next(same, None)) or Session(*key, shared=not new)
+        same = (
+            each for each in _open_sessions if each._shared and (each._address, each._options) == (address, options)
+        )
+        session = (None if new else next(same, None)) or Session(address, options, shared=not new)
         if session._address is None and _embedded is not None and not _embedded.running:
             session._shut(0)
         session._users += 1
@@ -169,6 +264,67 @@ def connect(address: str | None = None, *, token: str | None = None, new: bool =
             raise
         _open_sessions[:] = [*(each for each in _open_sessions if each is not session), session]
     return session
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    new: bool = False,
+    timeout: float | None = None,
+    reconnect_seconds: float = RECONNECT_SECONDS,
+    ca_file: "FilePath | None" = None,
+    cert_file: "FilePath | None" = None,
+    key_file: "FilePath | None" = None,
+) -> Session:
+    """Connect to a server, and make new tensors there.
+
+    `address` starts with grpc://, grpcs://, http:// or https://. Without one, `TELETENSOR_URL` and
+    `TELETENSOR_TOKEN` are used, and without those a server is started on this machine that ends with this process.
+
+    A wait raises TimeoutError after `timeout` seconds, and ConnectionError after `reconnect_seconds` in which the
+    server cannot be reached. The session outlives both. `ca_file` holds the authority of the server's certificate, and
+    `cert_file` and `key_file` the client's own.
+
+    Connecting again with the same arguments shares the open session, which closes with its last user. `new=True`
+    opens a separate one.
+    """
+    return _connect(*resolve(address, token, timeout, reconnect_seconds, (ca_file, cert_file, key_file), False), new)
+
+
+@contextlib.asynccontextmanager
+async def connect_async(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    new: bool = False,
+    timeout: float | None = None,
+    reconnect_seconds: float = RECONNECT_SECONDS,
+    ca_file: "FilePath | None" = None,
+    cert_file: "FilePath | None" = None,
+    key_file: "FilePath | None" = None,
+) -> AsyncIterator[Session]:
+    """`connect` for `async with`. In its session, ops never block the event loop."""
+    import asyncio
+
+    arguments = resolve(address, token, timeout, reconnect_seconds, (ca_file, cert_file, key_file), True)
+    loop = asyncio.get_running_loop()
+    connecting = loop.run_in_executor(None, _connect, *arguments, new)
+
+    def close_unwanted(done: "asyncio.Future[Session]") -> None:
+        if not done.cancelled() and done.exception() is None:
+            threading.Thread(target=done.result().close).start()
+
+    try:
+        session = await asyncio.shield(connecting)
+    except asyncio.CancelledError:
+        connecting.add_done_callback(close_unwanted)
+        raise
+    try:
+        yield session.__enter__()
+    finally:
+        session._leave()
+        await asyncio.shield(loop.run_in_executor(None, session.close))
 
 
 def current_queue() -> OpQueue:
@@ -191,7 +347,7 @@ def devices() -> list[str]:
     return list(current_queue().devices)
 
 
-def _embedded_address() -> Address:
+def _embedded_server(options: Options) -> tuple[Address, Options]:
     from ._embedded import EmbeddedServer
 
     global _embedded
@@ -200,7 +356,9 @@ def _embedded_address() -> Address:
             if _embedded is not None:
                 _embedded.stop()
             _embedded = EmbeddedServer()
-        return _embedded.address
+        # No network comes back between a process and its child.
+        patience = min(options.reconnect_seconds, _EMBEDDED_RECONNECT_SECONDS)
+        return _embedded.address, dataclasses.replace(options, token=_embedded.token, reconnect_seconds=patience)
 
 
 def _after_fork_in_child() -> None:
@@ -212,7 +370,7 @@ def _after_fork_in_child() -> None:
             session._transport.queue.sever(
                 SessionEndedError("the tensor belongs to the process that this one was forked from")
             )
-            session._transport = None
+            session._transport = session._lost = None
     if _embedded is not None:
         _embedded.release_pipes()
 

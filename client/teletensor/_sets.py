@@ -56,6 +56,7 @@ class Groups:
 
     @functools.cached_property
     def _starts(self) -> Tensor:
+        self._flat._queue.require_may_wait("unique")
         return apply(indexing.NONZERO, self._is_first, size=int(self._is_first.sum()))
 
     def values(self) -> Tensor:

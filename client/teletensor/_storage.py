@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -30,15 +30,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=first_use.acquire, after_in_parent=first_use.release, after_in_child=first_use.release)
 
 
+class Source(NamedTuple):
+    """The published tensor that a read-only storage was opened from."""
+
+    name: str
+    version: str
+    position: int
+    # All of its session's opened tensors and their views, by identity.
+    opened: "weakref.WeakValueDictionary[int, Tensor]"
+
+
 class Storage:
     """The client's record of one storage, which all its views share."""
 
-    __slots__ = ("leaves", "saved", "serial", "spec", "views")
+    __slots__ = ("leaves", "saved", "serial", "source", "spec", "views")
 
     def __init__(self, spec: Spec, first_id: int) -> None:
         # A layout that fills it.
         self.spec = spec
         self.serial = next(_serials)
+        self.source: Source | None = None
         # Ids and not a count, since adding and discarding are atomic, as a finalizer needs.
         self.views = {first_id}
         # For gradients, by tensor id: the values that have been saved of it, and the leaves in it.
@@ -173,3 +184,5 @@ def take_over(x: "Tensor", source: "Tensor") -> None:
         setattr(x, field, getattr(source, field))
         setattr(source, field, old)
     source.free()
+    if x._storage is not None and x._storage.source is not None:
+        x._storage.source.opened[id(x)] = x

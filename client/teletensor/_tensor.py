@@ -19,7 +19,8 @@ from ._advice import AbsentNames, lend_methods
 from ._autograd.history import set_apart
 from ._autograd.methods import Gradients
 from ._methods import Methods
-from ._queue import OpQueue
+from ._options import Options
+from ._queue import OpQueue, ServerTerms
 from ._session import Place
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ Operand: TypeAlias = "Tensor | Scalar | str | bytes | Dim | HostArray | np.gener
 _Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
 
 # A freed tensor moves to a queue that has ended, so that no op has to check for it.
-_FREED = OpQueue([""], math.inf, 1)
+_FREED = OpQueue(ServerTerms([""]), Options())
 _FREED.sever(NotFoundError("the tensor has been freed"))
 
 
@@ -245,6 +246,10 @@ class Tensor(Methods, Gradients, AbsentNames):
         Strings, bytes and dims come as an array of objects.
         """
         return _transfer.download((self,))[0] if out is None else _transfer.download_to(self, out)
+
+    async def into_data_async(self) -> HostArray:
+        """`into_data` that lets the event loop go on. Cancelling it leaves the tensor and its session usable."""
+        return (await _transfer.download_async((self,)))[0]
 
     def to_numpy(self) -> HostArray:
         """`into_data`, by the name that matplotlib looks for. It would otherwise fetch element by element."""

@@ -10,7 +10,15 @@ import numpy as np
 
 from teletensor_proto import dtypes, hostdata, objects, wire
 from teletensor_proto.dtypes import DType
-from teletensor_proto.errors import ArgumentError, DTypeError, OutOfMemoryError, TeletensorError, format_bytes, shown
+from teletensor_proto.errors import (
+    ArgumentError,
+    DTypeError,
+    OutOfMemoryError,
+    SessionEndedError,
+    TeletensorError,
+    format_bytes,
+    shown,
+)
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Shape, dense
 from teletensor_proto.ops.objects import UNPACK
@@ -98,11 +106,18 @@ def upload(place: Place, array: HostArray, dtype: DType) -> "Tensor":
     dtypes.require_cast(array.dtype, dtype)
     if array.size * dtype.itemsize <= _INLINE_BYTES:
         return begin_upload(place, array.shape, dtype, hostdata.cast(array, dtype).tobytes())
+    queue = place.queue
+    if not queue.may_wait:
+        queue.require_room(array.size * dtype.itemsize * COST_PER_BYTE)
     tensor = begin_upload(place, array.shape, dtype)
     hostdata.keep_chunks_mapped()
     chunks = hostdata.chunks_of(array, dtype, wire.CHUNK_BYTES)
     try:
-        perform(place.queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks))
+        if queue.may_wait:
+            perform(queue, (Request((wire.FILL, tensor._id), chunk) for chunk in chunks))
+        else:
+            for chunk in chunks:
+                queue.submit_unawaited(Request((wire.FILL, tensor._id), bytes(chunk)), len(chunk) * COST_PER_BYTE)
     except BaseException:
         tensor.free()  # now, since a traceback may keep it for a long time
         raise
@@ -239,11 +254,51 @@ def _download_mixed(tensors: Sequence["Tensor"]) -> list[HostArray]:
 
 
 def download(tensors: Sequence["Tensor"]) -> list[HostArray]:
+    if tensors and tensors[0]._queue.outage is not None:
+        _dispatch.queue_of(tuple(tensors))  # opened tensors may be about to move to a fresh session
     if len(tensors) == 1 and (spec := tensors[0]._spec).nbytes <= _INLINE_BYTES and spec.dtype.kind != "O":
         return [_read_small(tensors[0])]
     if any(dtypes.is_object(tensor.dtype) for tensor in tensors):
         return _download_mixed(tensors)
     return _download_numbers(tensors) if tensors else []
+
+
+async def download_async(tensors: Sequence["Tensor"]) -> list[HostArray]:
+    import asyncio
+
+    if not tensors:
+        return []
+    queue = _dispatch.queue_of(tuple(tensors))
+    if queue.outage is not None:
+        with contextlib.suppress(SessionEndedError):
+            await queue.wait_async(queue.submit(Request()))
+        queue = _dispatch.queue_of(tuple(tensors))
+    is_small = sum(x.nbytes for x in tensors) <= wire.CHUNK_BYTES and len(tensors) <= _TENSORS_IN_BATCH
+    if not is_small or any(dtypes.is_object(x.dtype) for x in tensors):
+        # Copying and unpacking are work for a thread. If this is cancelled, that finds its tensors freed, and stops.
+        with snapshots(tensors) as copies:
+            return await asyncio.to_thread(download, copies)
+    specs = [x._spec for x in tensors]
+    queue.round_trips += 1
+    reply = await queue.wait_async(queue.submit(Request((wire.READ, [(x._id, 0, x.size) for x in tensors]))))
+    starts = itertools.accumulate((spec.nbytes for spec in specs), initial=0)
+    return [
+        np.ndarray(spec.shape, spec.dtype, reply.data, start).copy() for spec, start in zip(specs, starts, strict=False)
+    ]
+
+
+def _to_read(tensors: Any) -> list["Tensor"]:
+    if not (hasattr(tensors, "keys") or isinstance(tensors, Sequence)):
+        raise DTypeError(f"takes a list or a dict of tensors, not a {type(tensors).__name__}; try into_data()", "read")
+    values = list(tensors.values() if hasattr(tensors, "keys") else tensors)
+    for value in values:
+        if not isinstance(value, _tensor.Tensor):
+            raise DTypeError(f"expected a tensor, but got {shown(value)}", "read")
+    return values
+
+
+def _arranged_like(tensors: Any, arrays: list[HostArray]) -> Any:
+    return dict(zip(tensors, arrays, strict=True)) if hasattr(tensors, "keys") else arrays
 
 
 @overload
@@ -252,12 +307,13 @@ def read(tensors: "Mapping[Key, Tensor]", /) -> dict[Key, HostArray]: ...
 def read(tensors: "Sequence[Tensor]", /) -> list[HostArray]: ...
 def read(tensors: Any, /) -> Any:
     """Fetch a list or a dict of tensors in one round trip, as a list or a dict of NumPy arrays."""
-    is_mapping = hasattr(tensors, "keys")
-    if not (is_mapping or isinstance(tensors, Sequence)):
-        raise DTypeError(f"takes a list or a dict of tensors, not a {type(tensors).__name__}; try into_data()", "read")
-    values = list(tensors.values() if is_mapping else tensors)
-    for value in values:
-        if not isinstance(value, _tensor.Tensor):
-            raise DTypeError(f"expected a tensor, but got {shown(value)}", "read")
-    arrays = download(values)
-    return dict(zip(tensors, arrays, strict=True)) if is_mapping else arrays
+    return _arranged_like(tensors, download(_to_read(tensors)))
+
+
+@overload
+async def read_async(tensors: "Mapping[Key, Tensor]", /) -> dict[Key, HostArray]: ...
+@overload
+async def read_async(tensors: "Sequence[Tensor]", /) -> list[HostArray]: ...
+async def read_async(tensors: Any, /) -> Any:
+    """`read` that lets the event loop go on."""
+    return _arranged_like(tensors, await download_async(_to_read(tensors)))

@@ -84,12 +84,32 @@ class StateError(ArgumentError, RuntimeError):
     """A saved state does not fit, or calls came in the wrong order. Only a client raises this."""
 
 
+class ReadOnlyError(ArgumentError):
+    code = "read_only"
+
+
+class WaitTimeoutError(TeletensorError, TimeoutError):
+    """A wait has lasted for the session's `timeout`. Only a client raises this."""
+
+    code = "timeout"
+
+
+class BacklogError(TeletensorError, RuntimeError):
+    """An asyncio session has queued all that it may. Only a client raises this."""
+
+    code = "backlog"
+
+
 class UnknownOpError(TeletensorError, ValueError):
     code = "unknown_op"
 
 
 class NotFoundError(TeletensorError, ValueError):
     code = "not_found"
+
+
+class NotPublishedError(TeletensorError, KeyError):
+    code = "not_published"
 
 
 class TooLargeError(TeletensorError, ValueError):
@@ -131,6 +151,20 @@ class DiskFullError(FileError):
 
 class UnavailableError(TeletensorError, ConnectionError):
     code = "unavailable"
+
+
+class TooManyError(UnavailableError):
+    """A tenant is at a limit that time, or its own other calls, will lift."""
+
+    code = "too_many"
+
+
+class UnauthorizedError(TeletensorError, PermissionError):
+    code = "unauthorized"
+
+
+class ForbiddenError(TeletensorError, PermissionError):
+    code = "forbidden"
 
 
 class VersionError(TeletensorError, ConnectionError):

@@ -13,6 +13,17 @@ LARGE_FRAMES = ("grpc.http2.max_frame_size", MAX_FRAME_BYTES)
 _CONTENT_TAG = 0x0A  # field 1, length-delimited
 
 
+def keepalive(every: float, within: float) -> list[tuple[str, int]]:
+    """Options to ping after so many seconds in which nothing came, and to hang up if still nothing does."""
+    return [
+        ("grpc.keepalive_time_ms", int(1000 * every)),
+        ("grpc.keepalive_timeout_ms", int(1000 * within)),
+        # This one is for all pings, and ignores other data. An answer may wait behind a long upload on a slow link.
+        ("grpc.http2.ping_timeout_ms", 3_600_000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
 def serialize_frame(frame: Frame) -> bytes:
     """The protobuf encoding of `Frame`. The generated class would copy each chunk twice more."""
     header, data = frame

@@ -4,6 +4,7 @@ A frame is two little-endian 32-bit lengths, a msgpack header and raw data. Bulk
 part, so that neither end copies it to decode it.
 """
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgpack
 
 from .dtypes import Scalar
-from .errors import MalformedError, TooLargeError, VersionError, shown
+from .errors import ArgumentError, MalformedError, TooLargeError, VersionError, shown
 
 PROTOCOL_VERSION = 1
 
@@ -21,6 +22,9 @@ MAX_FRAME_BYTES = 4 << 20
 WINDOW = 64
 
 SESSION_HEADER = "teletensor-session"
+# Asks for a PULSE whenever no reply has gone out for PULSE_SECONDS, which tells a long op from a dead connection.
+PULSE_HEADER = "teletensor-pulse"
+PULSE_SECONDS = 3.0
 FRAMES_MEDIA_TYPE = "application/x-teletensor-frames"
 
 # Instructions that move data and so are not in the op table.
@@ -39,9 +43,16 @@ BUFFERS = "buffers"
 LIST_FILE = "list_file"
 LOAD_FILE = "load_file"
 SAVE_FILE = "save_file"
+PUBLISH = "publish"
+UNPUBLISH = "unpublish"
+PUBLISHED = "published"
+OPEN = "open"
+REOPEN = "reopen"
+RELEASE = "release"
 
 # The descriptors of this many tensors always fit a frame.
 MOST_DESCRIBED = 4096
+LONGEST_NAME = 256
 # What a path in the server's data folder starts with, for a user. Queries leave it out.
 SERVER_PATH = "server:"
 
@@ -69,12 +80,22 @@ class Reply(NamedTuple):
     data: Bytes = b""
 
 
+PULSE = Reply(0)
+
+
 def require_version(client: int, server: int) -> None:
     if client != server:
         older = "client" if client < server else "server"
         raise VersionError(
             f"the client speaks protocol version {client} and the server version {server}; upgrade the {older}"
         )
+
+
+def checked_name(name: object) -> str:
+    """Of a published value."""
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or re.search("[\ud800-\udfff]", name):
+        raise ArgumentError(f"a name is a text of 1 to {LONGEST_NAME} characters, not {shown(name)}")
+    return name
 
 
 def is_well_formed(instruction: Any) -> bool:

@@ -3,26 +3,37 @@
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
 import signal
 import socket
+import ssl
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 
 from teletensor_proto.hostdata import keep_chunks_mapped
 
 from .api.grpc_service import GrpcServer
 from .api.http import create_app
+from .api.http.browsers import BrowserGuard
+from .api.service import Service
 from .engine import Engine
-from .sessions import Registry
+from .limits import Limits
+from .sessions import Registry, Status, Tenants
+from .sessions.folders import Folders
+from .tls import Tls
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 1
+# For open requests, and then for a running kernel, once the sessions have been ended.
+CLOSING_SECONDS = 1
+# A pause this long means that clients have no more work queued.
+_QUIET_SECONDS = 0.5
 # Longer than clients and proxies keep idle connections, so that they close first.
 _KEEP_ALIVE_SECONDS = 90
 
@@ -38,7 +49,13 @@ class Settings:
     grpc_port: int
     lease_seconds: float
     keep_seconds: float
-    data_dir: Path | None
+    grace_seconds: float
+    folders: Folders | None
+    tenants: Tenants
+    allow_anonymous: bool
+    allowed_hosts: Sequence[str]
+    tls: Tls | None
+    limits: Limits
 
 
 class _HttpServer(uvicorn.Server):
@@ -72,44 +89,106 @@ def _tune_interpreter() -> None:
     keep_chunks_mapped()
 
 
-async def serve(engines: Sequence[Engine], settings: Settings, announce: Callable[[str, str], None]) -> None:
-    """Serve until SIGTERM or SIGINT. `announce` gets the HTTP and the gRPC address once both are up."""
-    loop = asyncio.get_running_loop()
-    stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+def _browser_guard(settings: Settings, is_private: bool) -> BrowserGuard:
+    """A server that anybody may use, or that only this machine can reach, is just what a web page would go for."""
+    checks_host = is_private or bool(settings.allowed_hosts)
+    return BrowserGuard(settings.allowed_hosts, (settings.host, socket.gethostname()) if checks_host else None)
 
-    registry = Registry(engines, settings.lease_seconds, settings.keep_seconds, settings.data_dir)
+
+def _http_server(app: FastAPI, tls: Tls | None) -> uvicorn.Server:
+    secure: dict[str, Any] = {"ssl_certfile": tls.cert, "ssl_keyfile": tls.key} if tls else {}
+    if tls and tls.client_ca:
+        secure |= {"ssl_ca_certs": str(tls.client_ca), "ssl_cert_reqs": ssl.CERT_REQUIRED}
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=CLOSING_SECONDS,
+        **secure,
+    )
+    return _HttpServer(config)
+
+
+async def _until(condition: Callable[[], object], every: float) -> None:
+    while not condition():
+        await asyncio.sleep(every)
+
+
+async def serve(engines: Sequence[Engine], settings: Settings, announce: Callable[[str, str], None]) -> bool:
+    """Serve until SIGTERM or SIGINT, or give False once a device has failed.
+
+    `announce` gets the HTTP and the gRPC address once both are ready.
+    """
+    loop = asyncio.get_running_loop()
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number))
+
+    tenants, tls = settings.tenants, settings.tls
+    registry = Registry(
+        engines, tenants, settings.limits, settings.lease_seconds, settings.keep_seconds, settings.folders
+    )
+    service = Service(registry, Status(registry))
     with _listen(settings.host, settings.http_port, "--http-port") as listener:
+        is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not (is_loopback or tenants.checks_tokens or settings.allow_anonymous):
+            raise BindError(
+                f"on {settings.host} anybody who can reach this machine could use the server; "
+                "give it a --token-file, or say --allow-anonymous"
+            )
         # gRPC does not say why a bind failed, so the port is tried here first.
         _listen(settings.host, settings.grpc_port, "--grpc-port").close()
-        grpc_server = GrpcServer(registry)
+        grpc_server = GrpcServer(service)
         try:
-            grpc_port = grpc_server.bind(_address(listener, settings.grpc_port))
+            grpc_port = grpc_server.bind(_address(listener, settings.grpc_port), tls)
         except RuntimeError:
             raise BindError(f"cannot listen on {settings.host}, port {settings.grpc_port}") from None
-        config = uvicorn.Config(
-            create_app(registry),
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=GRACE_SECONDS,
-        )
-        http_server = _HttpServer(config)
+        guard = _browser_guard(settings, is_loopback or not tenants.checks_tokens)
+        http_server = _http_server(create_app(service, guard), tls)
         await grpc_server.start()
         http = asyncio.create_task(http_server.serve([listener]))
-        http.add_done_callback(lambda _: stopping.set())
-        leases = asyncio.create_task(registry.watch_leases())
-        _tune_interpreter()
-        announce(f"http://{_address(listener)}", f"grpc://{_address(listener, grpc_port)}")
 
-        await stopping.wait()
+        async def start_and_watch() -> None:
+            await registry.catalog.restore()
+            await grpc_server.set_ready(registry.state == "ready")
+            _tune_interpreter()
+            s = "s" if tls else ""
+            announce(f"http{s}://{_address(listener)}", f"grpc{s}://{_address(listener, grpc_port)}")
+            await asyncio.gather(registry.watch(), service.status.record())
+
+        chores = asyncio.create_task(start_and_watch())
+        failure = asyncio.create_task(_until(lambda: registry.state == "failed", 0.1))
+
+        async def unless_interrupted(work: Awaitable[object], seconds: float | None = None) -> None:
+            tasks = [asyncio.ensure_future(work), asyncio.create_task(signals.get())]
+            await asyncio.wait([*tasks, http, chores, failure], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks:
+                task.cancel()
+
+        await unless_interrupted(loop.create_future())
+        registry.draining = True
+        await grpc_server.set_ready(False)
         log.info("shutting down")
-        leases.cancel()
+        await unless_interrupted(
+            _until(lambda: registry.quiet_seconds() > _QUIET_SECONDS, 0.02), settings.grace_seconds
+        )
+
+        for engine in engines:
+            if engine.fault:
+                log.error("%s cannot be used any more, so the server ends: %s", engine.device, engine.fault)
+        healthy = registry.state != "failed"
+        if chores.done():
+            log.error("unexpected error", exc_info=chores.exception())
+            healthy = False
+        chores.cancel()
+        failure.cancel()
         registry.close_all()
         http_server.should_exit = True
-        await asyncio.gather(http, grpc_server.stop(GRACE_SECONDS))
+        await asyncio.gather(http, grpc_server.stop(CLOSING_SECONDS))
+        return healthy

@@ -83,7 +83,8 @@ class Caller:
 
     @property
     def _joining(self):
-        return {"teletensor-session": self.session} if self.session else {}
+        given = {"teletensor-session": self.session, "authorization": self.token and f"Bearer {self.token}"}
+        return {name: value for name, value in given.items() if value}
 
     def send(self, instructions=(), query=None, data=b""):
         """The reply to the session's next batch."""
@@ -100,7 +101,8 @@ class Caller:
 
 
 class HttpCaller(Caller):
-    def __init__(self, server):
+    def __init__(self, server, token=None):
+        self.token = token
         self.connection = httpx.Client(base_url=server.http_url, trust_env=False, timeout=60)
 
     def request(self, method, path, *, content_type=None, accept=None, headers=(), **options):
@@ -168,7 +170,8 @@ def _argument(value):
 
 
 class GrpcCaller(Caller):
-    def __init__(self, server):
+    def __init__(self, server, token=None):
+        self.token = token
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
         self.connection = grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", options)
         self.stub = TensorServiceStub(self.connection)

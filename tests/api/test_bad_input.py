@@ -143,18 +143,18 @@ def test_a_bad_http_body_is_refused(http, untouched, case):
 
 
 def test_a_document_over_the_limit_is_refused_with_the_way_out(http):
-    pieces = (b" " * (1 << 20) for _ in range(65))
+    pieces = (b" " * (1 << 20) for _ in range(257))
     assert_kind(refusal(http.post, "/v1/tensors", content=pieces), "too_large", NPY)
 
 
 def test_a_tensor_too_large_for_json_is_refused_with_the_way_out(http, untouched):
-    (view,) = http.op("broadcast_to", http.create(np.ones(1)), shape=[10**15])
+    (view,) = http.op("broadcast_to", http.create(np.ones(1)), shape=[10**12])
     with untouched(http):
         assert_kind(refusal(http.get, f"/v1/tensors/{view}/data"), "too_large", NPY)
 
 
 def test_deeply_nested_arguments_are_refused(http, untouched):
-    nested = json.loads("[" * 500 + "]" * 500)
+    nested = json.loads("[" * 60 + "]" * 60)
     with untouched(http):
         assert refusal(http.post, "/v1/ops", {"op": "zeros", "kwargs": {"shape": nested}}).code == "invalid_type"
         assert refusal(http.post, "/v1/ops", {"op": "tanh", "args": [nested]}).code == "invalid_type"

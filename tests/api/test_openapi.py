@@ -42,10 +42,12 @@ def test_every_request_example_works(http, document):
                 assert str(response.status_code) in operation["responses"]
                 if path == "/v1/sessions":
                     http.close_session(response.json()["id"])
+                elif path == "/v1/published":
+                    http.request("DELETE", path, params={"name": example["name"]})
                 elif path == "/v1/run":
                     assert [response.json()] == document["components"]["schemas"]["RunResponse"]["examples"]
                 tried.add(path)
-    assert tried == {"/v1/tensors", "/v1/ops", "/v1/run", "/v1/sessions"}
+    assert tried == {"/v1/tensors", "/v1/ops", "/v1/run", "/v1/sessions", "/v1/published"}
 
 
 def test_the_docs_page_shows_the_document(http):

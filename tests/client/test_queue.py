@@ -155,10 +155,10 @@ def test_cut_connections_lose_nothing_and_repeat_nothing(relay):
     assert relay.cuts == 8
 
 
-def test_a_cut_during_an_op_that_outlasts_the_clients_patience_is_no_error(relay, monkeypatch):
-    monkeypatch.setattr("teletensor._queue.PATIENCE_SECONDS", 0.5)
-    total = tt.sum(tt.sin(tt.broadcast_to(tt.zeros(1, dtype=tt.float64), 400_000_000) + 1) > 0)
-    cutter = threading.Timer(0.2, relay.cut)
-    cutter.start()
-    assert total.item() == 400_000_000
+def test_a_cut_during_an_op_that_outlasts_the_clients_patience_is_no_error(relay, transport):
+    with tt.connect(f"{transport}://127.0.0.1:{relay.port}", reconnect_seconds=0.5):
+        total = tt.sum(tt.sin(tt.broadcast_to(tt.zeros(1, dtype=tt.float64), 400_000_000) + 1) > 0)
+        cutter = threading.Timer(0.2, relay.cut)
+        cutter.start()
+        assert total.item() == 400_000_000
     cutter.join()

@@ -95,10 +95,9 @@ def test_after_a_restart_an_old_tensor_says_so_and_new_ones_work(transport, how)
             assert new[0].item() == 2
 
 
-def test_a_wait_for_a_server_that_is_gone_ends(transport, monkeypatch):
-    monkeypatch.setattr("teletensor._queue.PATIENCE_SECONDS", 0.3)
+def test_a_wait_for_a_server_that_is_gone_ends(transport):
     server = Server()
-    with tt.connect(server.url(transport)):
+    with tt.connect(server.url(transport), reconnect_seconds=0.3):
         x = tt.ones(1)
         server.stop(signal.SIGKILL)
         with pytest.raises(ConnectionError, match="cannot reach"):

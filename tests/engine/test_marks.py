@@ -121,7 +121,7 @@ def test_a_failed_result_that_nobody_reads_is_no_error(any_engine):
 
 def test_an_op_on_an_enormous_view_is_refused_at_once():
     everywhere = tt.broadcast_to(tt.asarray(1.0), (10**5,) * 3)
-    with pytest.raises(ValueError, match=r"sum: would take about \d+ hours"):
+    with pytest.raises(ValueError, match=r"sum: would take about \S+ seconds"):
         tt.sum(everywhere).item()
     with pytest.raises(MemoryError, match=r"add: 3\.6 PiB asked"):
         (everywhere + 1)[0, 0, 0].item()

@@ -16,8 +16,10 @@ from teletensor_proto import wire
 from teletensor_proto.files import Entry, listing
 from teletensor_service.backends.cpu import CpuBackend
 from teletensor_service.engine import Engine
-from teletensor_service.sessions import Session
+from teletensor_service.limits import Limits
+from teletensor_service.sessions import LeasedSession, Tenant
 from teletensor_service.sessions import data_dir as confinement
+from teletensor_service.sessions.catalog import Catalog
 from tests.files.support import assert_holds
 from tests.support.relay import Relay
 from tests.support.server import SERVE, Server, clean_environment, eventually
@@ -191,17 +193,18 @@ def test_a_slow_disk_keeps_the_session_busy_and_a_batch_that_is_sent_again_runs_
             return super().open(path)
 
     async def scenario(engine):
-        session, replies = Session("slow", [engine], SlowDisk(tmp_path)), asyncio.Queue()
+        catalog, replies = Catalog(None, None, 0), asyncio.Queue()
+        session = LeasedSession("slow", Tenant("lab", False), [engine], Limits(), catalog, SlowDisk(tmp_path))
         slow = wire.Batch(1, 0, (), (wire.LIST_FILE, "x.npy"))
         for batch in (slow, slow, wire.Batch(2, 0, (), (wire.SYNC,))):
             session.receive(batch, replies.put_nowait)
         assert (await replies.get()).seq == 2
-        assert session.busy
+        assert session.unfinished
 
         disk_answers.set()
         first, again = await replies.get(), await replies.get()
         assert (first.seq, first.error, again, len(opened)) == (1, None, first, 1)
-        await asyncio.to_thread(eventually, lambda: not session.busy)
+        await asyncio.to_thread(eventually, lambda: not session.unfinished)
 
     engine = Engine(CpuBackend(threads=1), 1 << 20)
     try:
@@ -244,12 +247,11 @@ def test_a_save_leaves_its_session_usable_and_stops_when_that_ends(remote, file_
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
-def test_a_server_that_ends_during_a_save_leaves_the_old_file_whole(tmp_path, monkeypatch, how):
-    monkeypatch.setattr("teletensor._queue.PATIENCE_SECONDS", 0.1)
+def test_a_server_that_ends_during_a_save_leaves_the_old_file_whole(tmp_path, how):
     with (
         concurrent.futures.ThreadPoolExecutor() as pool,
         Server("--data-dir", str(tmp_path)) as server,
-        tt.connect(server.grpc_url, new=True),
+        tt.connect(server.grpc_url, new=True, reconnect_seconds=0.1),
     ):
         saving = begin_a_long_save(pool, tmp_path, "server:x")
         server.process.send_signal(how)

@@ -62,11 +62,11 @@ def test_a_disk_that_says_it_is_full_only_at_the_end_leaves_the_old_file_whole(l
 
 
 def test_what_cannot_fit_the_disk_is_refused_at_once(folder):
-    x = tt.broadcast_to(tt.ones(()), (10**16,))
+    x = tt.broadcast_to(tt.ones((), dtype=tt.complex128), (10**12,))
 
     with (
         leaving_the_old_file(folder, "x"),
-        pytest.raises(OSError, match=r"needs 35\.5 PiB, but its disk has") as raised,
+        pytest.raises(OSError, match=r"needs 14\.6 TiB, but its disk has") as raised,
     ):
         tt.save(folder / "x", x)
     assert raised.value.errno == errno.ENOSPC

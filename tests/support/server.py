@@ -20,11 +20,14 @@ def clean_environment(**extra):
 
 class Server:
     def __init__(self, *flags, device="cpu", http_port=0, grpc_port=0, command=SERVE):
+        self._flags, self._options = flags, {"device": device, "command": command}
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 - lives as long as the server
         ports = ("--http-port", str(http_port), "--grpc-port", str(grpc_port))
+        # Tests that are not about the grace time should not sit through it.
+        environment = clean_environment(TELETENSOR_GRACE_SECONDS="0")
         with open(self._log.name, "a") as log:  # noqa: PTH123
             self.process = subprocess.Popen(
-                [*command, "--device", device, *ports, *flags], stdout=log, stderr=log, env=clean_environment()
+                [*command, "--device", device, *ports, *flags], stdout=log, stderr=log, env=environment
             )
         deadline = time.monotonic() + 60
         while not (match := re.search(r"listening on (\S+:(\d+)) and (\S+:(\d+))\n", self.log)):
@@ -50,8 +53,17 @@ class Server:
     def url(self, transport):
         return {"http": self.http_url, "grpc": self.grpc_url}[transport]
 
-    def device_stats(self):
-        return httpx.get(f"{self.http_url}/v1/stats", trust_env=False, timeout=60).json()["devices"][0]
+    def get(self, path, token=None):
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        return httpx.get(f"{self.http_url}{path}", headers=headers, trust_env=False, timeout=60, verify=False)
+
+    def device_stats(self, token=None):
+        return self.get("/v1/stats", token).json()["devices"][0]
+
+    def restart(self, how=signal.SIGKILL):
+        """With the same flags, on the same ports."""
+        self.stop(how)
+        self.__init__(*self._flags, http_port=self.http_port, grpc_port=self.grpc_port, **self._options)
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

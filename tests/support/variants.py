@@ -5,6 +5,7 @@ from pathlib import Path
 
 from teletensor_service import cli
 from teletensor_service.backends.cpu import CpuBackend, blocks, matmul
+from teletensor_service.cli import serve as serve_command
 
 
 def variant(name):
@@ -31,5 +32,5 @@ def _host_cuda():
 
 def serve(name):
     openers = {"tiny-blocks": [_tiny_blocks], "host-cuda": [_host_cuda], "cpu-and-host-cuda": [CpuBackend, _host_cuda]}
-    cli.open_backends = lambda devices, threads: [each() for each in openers[name]]
+    serve_command.open_backends = lambda devices, threads: [each() for each in openers[name]]
     cli.app()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from .._address import Address
+from .._options import Options
 from ._base import Transport
 
 __all__ = ["Transport", "connect_transport"]
@@ -27,17 +28,17 @@ def _quiet_about_forks() -> Iterator[None]:
             del os.environ[_FORK_SETTING]
 
 
-def connect_transport(address: Address, token: str | None) -> Transport:
-    """Open a session on the server, and start the threads that serve its queue."""
+def connect_transport(address: Address, options: Options) -> Transport:
+    """Open a session on the server. Its queue is served once the transport is started."""
     transport: Transport
     if address.scheme.startswith("grpc"):
         with _quiet_about_forks():
             from ._grpc import GrpcTransport
 
-            transport = GrpcTransport(address, token)
+            transport = GrpcTransport(address, options)
     else:
         from ._http import HttpTransport
 
-        transport = HttpTransport(address, token)
-    transport.start()
+        transport = HttpTransport(address, options)
+    transport.open()
     return transport

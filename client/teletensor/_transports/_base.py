@@ -1,20 +1,32 @@
-"""What is the same for every transport: opening, reconnecting and closing."""
+"""What is the same for every transport: opening, reconnecting, watching and closing."""
 
 import abc
 import contextlib
 import threading
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from teletensor_proto import wire
-from teletensor_proto.errors import InternalError, TeletensorError, UnavailableError
+from teletensor_proto.errors import (
+    InternalError,
+    ServerRestartedError,
+    TeletensorError,
+    TooManyError,
+    UnavailableError,
+)
 
 from .._address import Address
-from .._queue import OpQueue
+from .._options import Options
+from .._queue import OpQueue, ServerTerms
 
 CONNECT_SECONDS = 10.0
-_FIRST_RETRY_SECONDS = 0.02
+# A connection on which nothing arrives for this long is dead, since the server sends pulses.
+SILENT_SECONDS = 8.0
+PROBE_SECONDS = 2.5
+_WATCH_SECONDS = 0.25
+_ATTEMPTS_TO_OPEN = 3
+_FIRST_RETRY_SECONDS = 0.005
 _LONGEST_RETRY_SECONDS = 1.0
 
 
@@ -22,14 +34,17 @@ class Transport(abc.ABC):
     """One session on a server. Methods raise UnavailableError where trying again may help."""
 
     queue: OpQueue
-    session_id: str
     # Threads that each run `_exchange`.
     lanes = 1
 
-    def __init__(self, address: Address, token: str | None) -> None:
+    def __init__(self, address: Address, options: Options) -> None:
+        self.session_id = ""
         self._address = address
-        self._headers = {} if token is None else {"authorization": f"Bearer {token}"}
+        self._options = options
+        self._headers = {} if options.token is None else {"authorization": f"Bearer {options.token}"}
         self._threads: list[threading.Thread] = []
+        self._opening = threading.Lock()
+        self._closed = threading.Event()
 
     @abc.abstractmethod
     def _open_session(self) -> Mapping[str, Any]: ...
@@ -43,46 +58,104 @@ class Transport(abc.ABC):
         """Renew the session over a new connection, which the server answers however busy its device is."""
 
     @abc.abstractmethod
+    def _probe(self) -> None:
+        """Renew the session over a connection of its own, beside those that are in use."""
+
+    @abc.abstractmethod
     def _close_session(self, timeout: float) -> None: ...
 
     @abc.abstractmethod
     def _disconnect(self) -> None:
         """Release connections, and make any `_exchange` that is running end."""
 
+    def _inspect(self) -> bool:
+        """Deal with connections that have died unnoticed. True asks for a probe."""
+        return False
+
     def _unreachable(self, cause: object) -> UnavailableError:
-        hint = f"; if it has no TLS, use {self._address.scheme[:-1]}://" if "WRONG_VERSION_NUMBER" in str(cause) else ""
+        hint, scheme = "", self._address.scheme
+        if "WRONG_VERSION_NUMBER" in str(cause):
+            hint = f"; if it has no TLS, use {scheme[:-1]}://"
+        elif "CERTIFICATE_VERIFY_FAILED" in str(cause):
+            hint = "; if its certificate is from an authority of your own, give that as ca_file"
+        elif not (self._threads or "refused" in str(cause).lower()):
+            if not self._address.is_secure:
+                hint = f"; if it has TLS, use {scheme}s://"
+            elif self._options.cert_file is None:
+                hint = "; if it asks for a client certificate, give cert_file and key_file"
         return UnavailableError(f"cannot reach a teletensor server at {self._address}: {cause}{hint}")
 
-    def start(self) -> None:
+    def _open(self) -> None:
+        session = self._open_session()
+        wire.require_version(wire.PROTOCOL_VERSION, session["protocol_version"])
+        self._terms = ServerTerms(*(session[name] for name in ServerTerms._fields))
+        self.session_id = session["id"]
+
+    def open(self) -> None:
+        """Open the session now, and make its queue. A connection that breaks at once is tried again."""
+        started = time.monotonic()
         try:
-            session = self._open_session()
-            wire.require_version(wire.PROTOCOL_VERSION, session["protocol_version"])
+            for attempts_left in reversed(range(_ATTEMPTS_TO_OPEN)):
+                try:
+                    self._open()
+                    break
+                except UnavailableError as error:
+                    if not attempts_left or isinstance(error, TooManyError) or time.monotonic() - started > 1:
+                        raise
         except BaseException:
             self._disconnect()
             raise
-        self.session_id = session["id"]
-        self.queue = OpQueue(session["devices"], session["lease_seconds"], session["work_per_second"])
-        for _ in range(self.lanes):
-            self._threads.append(threading.Thread(target=self._serve, name="teletensor", daemon=True))
-            self._threads[-1].start()
+        self.queue = OpQueue(self._terms, self._options)
+
+    def successor(self) -> Self:
+        """A transport to the same server, with a queue that takes ops at once. Its threads open the session."""
+        fresh = type(self)(self._address, self._options)
+        fresh._terms = self._terms
+        fresh.queue = OpQueue(self._terms, self._options)
+        fresh.queue.disconnected(self._unreachable("it has ended the session, and not yet opened a new one").message)
+        return fresh
+
+    def start(self) -> None:
+        jobs: list[Callable[[], None]] = [self._serve] * self.lanes + [self._watch]
+        self._threads = [threading.Thread(target=job, name="teletensor", daemon=True) for job in jobs]
+        for thread in self._threads:
+            thread.start()
 
     def close(self, reason: TeletensorError, timeout: float) -> None:
         """If the server cannot be told in time, it frees the session when its lease runs out."""
         deadline = time.monotonic() + timeout
         was_open = self.queue.end_error is None
+        self.queue.on_lost = None
         self.queue.end(reason)
-        if was_open:
+        self._closed.set()
+        if was_open and self.session_id:
             with contextlib.suppress(TeletensorError):
                 self._close_session(timeout)
         self._disconnect()
         for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0) if self.queue.outage is None else 0)
+            if thread.ident is not None and self.queue.outage is None:
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _open_late(self) -> None:
+        with self._opening:
+            if self.session_id:
+                return
+            expected = self._terms
+            self._open()
+            if (list(self._terms.devices), self._terms.max_batch_ops) != (
+                list(expected.devices),
+                expected.max_batch_ops,
+            ):
+                self.queue.end(ServerRestartedError("the server has restarted with other devices or limits"))
+            if self.queue.end_error is not None:
+                self._close_session(CONNECT_SECONDS)
 
     def _serve(self) -> None:
-        broken = False
+        broken = self.queue.outage is not None
         while self.queue.end_error is None:
             try:
                 if broken:
+                    self._open_late()
                     self._reconnect()
                     self.queue.reconnected()
                     broken = False
@@ -90,10 +163,22 @@ class Transport(abc.ABC):
             except UnavailableError as error:
                 broken = True
                 lasted = self.queue.disconnected(error.message)
-                if self.queue.end_error is None:
-                    time.sleep(min(_FIRST_RETRY_SECONDS + lasted, _LONGEST_RETRY_SECONDS))
+                self._closed.wait(min(_FIRST_RETRY_SECONDS + lasted / 8, _LONGEST_RETRY_SECONDS))
             except Exception as error:
                 self._give_up(error)
+
+    def _watch(self) -> None:
+        """A heartbeat would wait behind a slow upload, so then the lease is renewed from here."""
+        pause, probed = min(self.queue.heartbeat_seconds, PROBE_SECONDS), 0.0
+        while not self._closed.wait(min(pause, _WATCH_SECONDS)):
+            if self.queue.end_error is not None:
+                self._disconnect()
+                return
+            overdue = self._inspect() or self.queue.unanswered_seconds > pause
+            if overdue and self.session_id and time.monotonic() - probed > pause:
+                probed = time.monotonic()
+                with contextlib.suppress(TeletensorError):  # the lanes will meet it too
+                    self._probe()
 
     def _give_up(self, error: Exception) -> None:
         unexpected = InternalError(f"the connection to {self._address} failed: {error!r}")

@@ -11,19 +11,32 @@ from teletensor_proto.errors import TeletensorError, UnavailableError, error_fro
 from teletensor_proto.v1 import tensor_service_pb2 as pb
 
 from .._address import Address
-from ._base import CONNECT_SECONDS, Transport
+from .._options import Options
+from ._base import CONNECT_SECONDS, SILENT_SECONDS, Transport
 
 _IMPORTED_BY = os.getpid()
 
 
+def _credentials(options: Options) -> grpc.ChannelCredentials:
+    import ssl
+
+    from ._tls import load_files
+
+    # gRPC would not say what is wrong with a file.
+    load_files(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), options)
+    files = (options.ca_file, options.key_file, options.cert_file)
+    return grpc.ssl_channel_credentials(*(path.read_bytes() if path else None for path in files))
+
+
 class GrpcTransport(Transport):
-    def __init__(self, address: Address, token: str | None) -> None:
+    def __init__(self, address: Address, options: Options) -> None:
         if os.getpid() != _IMPORTED_BY:
             raise UnavailableError(
                 "gRPC does not survive a fork: in a forked process connect with http://, "
                 "or start processes with the 'spawn' method"
             )
-        super().__init__(address, token)
+        super().__init__(address, options)
+        self._credentials = _credentials(options) if address.is_secure else None
         self._channel = self._new_channel()
 
     def _new_channel(self) -> grpc.Channel:
@@ -34,10 +47,11 @@ class GrpcTransport(Transport):
             ("grpc.enable_retries", 0),
             ("grpc.use_local_subchannel_pool", 1),
             grpc_codec.LARGE_FRAMES,
+            *grpc_codec.keepalive(every=SILENT_SECONDS / 2 + 1, within=SILENT_SECONDS / 2 + 1),
         ]
         target = f"dns:///{self._address.authority}"
-        if self._address.scheme == "grpcs":
-            return grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
+        if self._credentials is not None:
+            return grpc.secure_channel(target, self._credentials, options)
         return grpc.insecure_channel(target, options)
 
     def _explained(self, error: Any) -> TeletensorError:
@@ -49,9 +63,9 @@ class GrpcTransport(Transport):
             details += "; if this is the HTTP port, use http://"
         return self._unreachable(details)
 
-    def _call(self, method: str, request: Any, timeout: float) -> bytes:
-        call: Any = self._channel.unary_unary(f"/{grpc_codec.SERVICE}/{method}")
+    def _call(self, method: str, request: Any, timeout: float, channel: grpc.Channel | None = None) -> bytes:
         try:
+            call: Any = (channel or self._channel).unary_unary(f"/{grpc_codec.SERVICE}/{method}")
             return bytes(call(request.SerializeToString(), timeout=timeout, metadata=tuple(self._headers.items())))
         except grpc.RpcError as error:
             raise self._explained(error) from None
@@ -60,6 +74,7 @@ class GrpcTransport(Transport):
 
     def _open_session(self) -> Mapping[str, Any]:
         request = pb.OpenSessionRequest(protocol_version=wire.PROTOCOL_VERSION)
+        self._replace_channel()
         session = pb.Session.FromString(self._call("OpenSession", request, CONNECT_SECONDS))
         return {field.name: value for field, value in session.ListFields()}
 
@@ -81,15 +96,22 @@ class GrpcTransport(Transport):
             self._give_up(error)
         return True
 
-    def _reconnect(self) -> None:
+    def _replace_channel(self) -> None:
         broken, self._channel = self._channel, self._new_channel()
         broken.close()
+
+    def _probe(self) -> None:
+        with self._new_channel() as channel:
+            self._call("RenewSession", pb.SessionRequest(id=self.session_id), CONNECT_SECONDS, channel)
+
+    def _reconnect(self) -> None:
+        self._replace_channel()
         self._call("RenewSession", pb.SessionRequest(id=self.session_id), CONNECT_SECONDS)
 
     def _exchange(self) -> None:
         streaming = True
         call: Any = self._channel.stream_stream(f"/{grpc_codec.SERVICE}/Exchange", response_deserializer=self._receive)
-        metadata = (*self._headers.items(), (wire.SESSION_HEADER, self.session_id))
+        metadata = (*self._headers.items(), (wire.SESSION_HEADER, self.session_id), (wire.PULSE_HEADER, "1"))
         replies = call(self._messages(lambda: streaming), metadata=metadata)
         try:
             for _ in replies:

@@ -1,54 +1,104 @@
-"""Frames in the bodies of HTTP/1.1 requests. Several run at once, and the server puts their batches in order."""
+"""Frames in the bodies of HTTP/1.1 requests. Several run at once, and the server puts their batches in order.
+
+HTTP/1.1 has no pings. While the server works it sends pulses, and while a body is on its way a probe shows that the
+server's count of bytes grows. A request that shows neither has a dead connection, which the watching thread cuts.
+"""
 
 import contextlib
+import selectors
+import socket
+import ssl
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import httpx
 
 from teletensor_proto import wire
-from teletensor_proto.errors import error_from_wire
+from teletensor_proto.errors import TeletensorError, error_from_wire
 
 from .._address import Address
-from ._base import CONNECT_SECONDS, Transport
+from .._options import Options
+from .._request import Request
+from ._base import CONNECT_SECONDS, PROBE_SECONDS, SILENT_SECONDS, Transport
+from ._tls import load_files
 
 # Few enough that a bulk transfer spreads over the lanes, and no lane waits for the others' replies.
 _FRAMES_IN_REQUEST = 8
 _SMALL_BODY_BYTES = 1 << 16
 
 
+class _Lane:
+    """One thread's connection, as the watching thread sees it."""
+
+    def __init__(self) -> None:
+        self.socket: socket.socket | None = None
+        # Its last sign of life, while a request is under way.
+        self.heard_at: float | None = None
+        self.is_uploading = False
+
+    def trace(self, event: str, details: Mapping[str, Any]) -> None:
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self.socket = details["return_value"].get_extra_info("socket")
+
+    def cut(self) -> None:
+        connection, self.socket = self.socket, None
+        if connection is not None:
+            with contextlib.suppress(OSError):
+                # Not the method of a TLS socket, which would take its state away from the thread that reads it.
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+    def was_hung_up(self) -> bool:
+        """Between requests, only the connection's end makes it readable."""
+        with contextlib.suppress(OSError, ValueError), selectors.DefaultSelector() as selector:
+            if self.heard_at is None and (connection := self.socket) is not None:
+                selector.register(connection, selectors.EVENT_READ)
+                return bool(selector.select(0)) and self.heard_at is None
+        return False
+
+
+def _tls_context(options: Options) -> ssl.SSLContext:
+    # With an authority of one's own, no other is trusted.
+    return load_files(
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if options.ca_file else httpx.create_ssl_context(), options
+    )
+
+
 class HttpTransport(Transport):
     lanes = 4
 
-    def __init__(self, address: Address, token: str | None) -> None:
-        super().__init__(address, token)
+    def __init__(self, address: Address, options: Options) -> None:
+        super().__init__(address, options)
         self._sessions_url = f"{address}/v1/sessions"
         # Loading certificates is slow, so it is done once, and not at all where nothing uses them.
-        self._verify = httpx.create_ssl_context() if address.scheme == "https" else False
+        self._verify = _tls_context(options) if address.is_secure else False
         # A client for each thread: a shared pool may close a broken connection beneath the thread that reads it.
         self._local = threading.local()
+        self._lanes: list[_Lane] = []
+        self._silent_seconds = SILENT_SECONDS
+        self._bytes_received, self._progress_at = 0, 0.0
 
     @contextlib.contextmanager
-    def _own_client(self) -> Iterator[None]:
+    def _own_client(self) -> Iterator[httpx.Client]:
         with httpx.Client(
-            headers={**self._headers, "accept-encoding": "identity"},
+            headers={**self._headers, "accept-encoding": "identity", wire.PULSE_HEADER: "1"},
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
             trust_env=not self._address.is_local,
             verify=self._verify,
             limits=httpx.Limits(keepalive_expiry=30),
-        ) as self._local.client:
-            yield
+        ) as client:
+            yield client
 
     @contextlib.contextmanager
-    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+    def _request(self, client: httpx.Client, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         try:
-            with self._local.client.stream(method, self._sessions_url + path, **options) as response:
+            with client.stream(method, self._sessions_url + path, **options) as response:
                 if response.is_success:
                     yield response
                     return
                 response.read()
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, ssl.SSLError) as error:
             refused = isinstance(error, httpx.ConnectError | httpx.TimeoutException)
             hint = "" if refused or self._threads else "; if this is the gRPC port, use grpc://"
             raise self._unreachable(f"{str(error) or type(error).__name__}{hint}") from None
@@ -59,47 +109,93 @@ class HttpTransport(Transport):
             raise self._unreachable(f"it answered {response.status_code} {response.reason_phrase}") from None
         raise error_from_wire(fields)
 
-    def _open_session(self) -> Mapping[str, Any]:
-        body = {"protocol_version": wire.PROTOCOL_VERSION}
-        with self._own_client(), self._request("POST", "", json=body, timeout=CONNECT_SECONDS) as response:
+    def _call(self, method: str, path: str, timeout: float, **options: Any) -> Mapping[str, Any]:
+        """On a connection of its own."""
+        with self._own_client() as client, self._request(client, method, path, timeout=timeout, **options) as response:
             response.read()
         with contextlib.suppress(ValueError):
-            if isinstance(session := response.json(), dict) and "protocol_version" in session:
-                return session
-        raise self._unreachable("something else answered")
+            if isinstance(answer := response.json(), dict):
+                return answer
+        return {}
+
+    def _open_session(self) -> Mapping[str, Any]:
+        session = self._call("POST", "", CONNECT_SECONDS, json={"protocol_version": wire.PROTOCOL_VERSION})
+        if "protocol_version" not in session:
+            raise self._unreachable("something else answered")
+        return session
 
     def _close_session(self, timeout: float) -> None:
-        with self._own_client(), self._request("DELETE", f"/{self.session_id}", timeout=timeout) as response:
-            response.read()
+        self._call("DELETE", f"/{self.session_id}", timeout)
 
     def _reconnect(self) -> None:
-        with self._request("GET", f"/{self.session_id}", timeout=CONNECT_SECONDS) as response:
+        options = {"timeout": CONNECT_SECONDS, "extensions": {"trace": self._local.lane.trace}}
+        self._local.lane.cut()
+        with self._request(self._local.client, "GET", f"/{self.session_id}", **options) as response:
             response.read()
 
+    def _probe(self) -> None:
+        received = self._call("GET", f"/{self.session_id}", PROBE_SECONDS).get("bytes_received", 0)
+        if received != self._bytes_received:
+            self._bytes_received, self._progress_at = received, time.monotonic()
+
+    def _inspect(self) -> bool:
+        now, overdue = time.monotonic(), False
+        for lane in self._lanes:
+            if (heard_at := lane.heard_at) is not None:
+                overdue |= now - heard_at > PROBE_SECONDS
+                if now - max(heard_at, self._progress_at * lane.is_uploading) > self._silent_seconds and lane.socket:
+                    # A proxy that buffers bodies hides their progress, and a slow one has to get through in the end.
+                    self._silent_seconds *= 1 + lane.is_uploading
+                    self._disconnect()
+            elif lane.was_hung_up():
+                lane.socket = None
+                with contextlib.suppress(TeletensorError):
+                    self.queue.submit(Request())  # so that a restart is known before the program's next op
+        return overdue
+
     def _disconnect(self) -> None:
-        """Each lane closes its own connection as it ends."""
+        for lane in self._lanes:
+            lane.cut()
 
     def _serve(self) -> None:
-        with self._own_client():
+        self._local.lane = _Lane()
+        self._lanes.append(self._local.lane)
+        with self._own_client() as self._local.client:
             super()._serve()
 
     def _exchange(self) -> None:
         frames = self.queue.next_frames(_FRAMES_IN_REQUEST, lambda: True)
         if not frames:
             return
+        lane: _Lane = self._local.lane
         parts = [part for frame in frames for part in frame if part][::-1]
-        unanswered = len(frames)
+        unanswered, length = len(frames), sum(map(len, parts))
         # Nothing here may hold a caller's memory once it has been sent.
         frames.clear()
-        pieces = (bytes(parts.pop()) for _ in range(len(parts)))
-        length = sum(map(len, parts))
-        headers = {"content-type": wire.FRAMES_MEDIA_TYPE, "content-length": str(length)}
-        content = b"".join(pieces) if length <= _SMALL_BODY_BYTES else pieces
+
+        def pieces() -> Iterator[bytes]:
+            while parts:
+                lane.heard_at = time.monotonic()
+                yield bytes(parts.pop())
+
+        lane.is_uploading = length > _SMALL_BODY_BYTES
+        started = lane.heard_at = time.monotonic()
+        options = {
+            "content": pieces() if lane.is_uploading else b"".join(pieces()),
+            "headers": {"content-type": wire.FRAMES_MEDIA_TYPE, "content-length": str(length)},
+            "extensions": {"trace": lane.trace},
+        }
         splitter = wire.FrameSplitter()
-        with self._request("POST", f"/{self.session_id}/exchange", content=content, headers=headers) as response:
-            for piece in response.iter_bytes():
-                for frame in splitter.feed(piece):
-                    self.queue.receive(wire.decode_reply(frame))
-                    unanswered -= 1
+        try:
+            with self._request(self._local.client, "POST", f"/{self.session_id}/exchange", **options) as response:
+                for piece in response.iter_bytes():
+                    lane.heard_at, lane.is_uploading = time.monotonic(), False
+                    for frame in splitter.feed(piece):
+                        self.queue.receive(reply := wire.decode_reply(frame))
+                        unanswered -= reply.seq != wire.PULSE.seq
+        finally:
+            lane.heard_at = None
         if unanswered:
             raise self._unreachable("its answer was cut short")
+        if length > _SMALL_BODY_BYTES and time.monotonic() - started < SILENT_SECONDS:
+            self._silent_seconds = SILENT_SECONDS

@@ -1,7 +1,7 @@
 """What a file holds, in terms that are the same for every format."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +21,8 @@ MAX_HEADER_BYTES = 64 << 20
 Tree: TypeAlias = Any
 TENSOR = "tensor"
 ALONE: Tree = [TENSOR, 0]
+# In a format that has no tensors without a name.
+NAME_WHEN_ALONE = "tensor"
 
 
 class Entry(NamedTuple):
@@ -73,9 +75,12 @@ def alone(tensor: Stored) -> Contents:
     return Contents(ALONE, [tensor])
 
 
+def flat_tree(names: Iterable[str]) -> Tree:
+    return ["dict", *(part for position, name in enumerate(names) for part in (name, [TENSOR, position]))]
+
+
 def by_name(tensors: Sequence[Stored]) -> Contents:
-    pairs = ((tensor.entry.name, [TENSOR, position]) for position, tensor in enumerate(tensors))
-    return Contents(["dict", *(part for pair in pairs for part in pair)], tensors)
+    return Contents(flat_tree(tensor.entry.name for tensor in tensors), tensors)
 
 
 def assembled(tree: Tree, tensors: Sequence[object] | Mapping[int, object]) -> Any:

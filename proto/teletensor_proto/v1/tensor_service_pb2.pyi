@@ -137,20 +137,24 @@ class SessionRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "epoch", "protocol_version", "lease_seconds", "devices", "work_per_second")
+    __slots__ = ("id", "epoch", "protocol_version", "lease_seconds", "devices", "work_per_second", "max_batch_ops", "bytes_received")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     WORK_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_OPS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     id: str
     epoch: str
     protocol_version: int
     lease_seconds: float
     devices: _containers.RepeatedScalarFieldContainer[str]
     work_per_second: float
-    def __init__(self, id: _Optional[str] = ..., epoch: _Optional[str] = ..., protocol_version: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., work_per_second: _Optional[float] = ...) -> None: ...
+    max_batch_ops: int
+    bytes_received: int
+    def __init__(self, id: _Optional[str] = ..., epoch: _Optional[str] = ..., protocol_version: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., work_per_second: _Optional[float] = ..., max_batch_ops: _Optional[int] = ..., bytes_received: _Optional[int] = ...) -> None: ...
 
 class CloseSessionResponse(_message.Message):
     __slots__ = ()

@@ -7,7 +7,8 @@ from teletensor_proto.v1 import tensor_service_pb2 as teletensor__proto_dot_v1_d
 
 class TensorServiceStub(object):
     """Tensors that live on the server. A failed call has a gRPC status, and a stable code in the
-    `teletensor-code` trailer. A call joins a session through `teletensor-session` metadata.
+    `teletensor-code` trailer. A call joins a session through `teletensor-session` metadata,
+    and gives its token as `authorization: Bearer TOKEN`.
     """
 
     def __init__(self, channel):
@@ -60,7 +61,8 @@ class TensorServiceStub(object):
 
 class TensorServiceServicer(object):
     """Tensors that live on the server. A failed call has a gRPC status, and a stable code in the
-    `teletensor-code` trailer. A call joins a session through `teletensor-session` metadata.
+    `teletensor-code` trailer. A call joins a session through `teletensor-session` metadata,
+    and gives its token as `authorization: Bearer TOKEN`.
     """
 
     def Create(self, request, context):
@@ -171,7 +173,8 @@ def add_TensorServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class TensorService(object):
     """Tensors that live on the server. A failed call has a gRPC status, and a stable code in the
-    `teletensor-code` trailer. A call joins a session through `teletensor-session` metadata.
+    `teletensor-code` trailer. A call joins a session through `teletensor-session` metadata,
+    and gives its token as `authorization: Bearer TOKEN`.
     """
 
     @staticmethod

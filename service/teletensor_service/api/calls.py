@@ -16,15 +16,17 @@ from teletensor_proto.errors import (
     SessionEndedError,
     TeletensorError,
     TooLargeError,
+    UnauthorizedError,
     shown,
 )
+from teletensor_proto.files.entries import ALONE, NAME_WHEN_ALONE, flat_tree, require_few
 from teletensor_proto.layout import Shape, Spec, dense
 from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops import find_op
 from teletensor_proto.ops.objects import UNPACK
 
 from ..engine import Outcome
-from ..sessions import Registry, Session
+from ..sessions import Registry, Session, Tenant
 from ..sessions.bulk import download, gather, pieces_of, upload
 
 MAX_PACKED_BYTES = 64 << 20
@@ -74,29 +76,35 @@ def with_device_found(session: Session, kwargs: Mapping[str, Any]) -> dict[str, 
 
 
 class TensorCalls:
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
-        self._temporaries: dict[object, tuple[Session, list[int]]] = {}
+    """For one request of one tenant. Until it is closed, the sessions that it has used do not count as silent."""
 
-    @contextlib.contextmanager
-    def temporaries(self, session: Session, *tensor_ids: int) -> Iterator[list[int]]:
-        """Tensors that a call uses inside: never listed, and freed when the block ends. More may be appended."""
-        key, held = object(), list(tensor_ids)
-        self._temporaries[key] = session, held
-        try:
-            yield held
-        finally:
-            del self._temporaries[key]
-            session.free(*held)
+    def __init__(self, registry: Registry, tenant: Tenant) -> None:
+        self.registry = registry
+        self.tenant = tenant
+        self._attended: set[Session] = set()
+
+    def attend(self, session: Session) -> Session:
+        if session not in self._attended:
+            self._attended.add(session)
+            session.unfinished += 1
+        return session
+
+    def close(self) -> None:
+        while self._attended:
+            self._attended.pop().unfinished -= 1
+
+    def locate(self, public_id: str) -> tuple[Session, int]:
+        session, tensor_id = self.registry.locate(self.tenant, public_id)
+        return self.attend(session), tensor_id
 
     def session(self, session_id: str | None, tensor_ids: Sequence[str] = ()) -> Session:
-        """Where a call runs: the session that it names, else that of its tensors, else the shared one."""
-        sessions = {self.registry.locate(tensor_id)[0] for tensor_id in tensor_ids}
+        """Where a call runs: the session that it names, else that of its tensors, else the tenant's loose one."""
+        sessions = {self.locate(tensor_id)[0] for tensor_id in tensor_ids}
         if session_id:
-            sessions.add(self.registry.find(session_id))
+            sessions.add(self.registry.find(self.tenant, session_id))
         if len(sessions) > 1:
             raise ArgumentError("one call cannot mix sessions; create its tensors in the same one")
-        return sessions.pop() if sessions else self.registry.shared
+        return self.attend(sessions.pop() if sessions else self.registry.loose(self.tenant))
 
     def descriptors(self, session: Session, outcome: Outcome) -> list[Descriptor]:
         return [Descriptor(self.registry.public_id(session, row[0]), *row[1:]) for row in outcome.result]
@@ -111,7 +119,7 @@ class TensorCalls:
     ) -> Descriptor:
         tensor_id = session.new_tensor_id()
         reordering: list[wire.Instruction] = []
-        with _kept_on_success(session, [tensor_id], ttl_seconds), self.temporaries(session) as temporaries:
+        with _kept_on_success(session, [tensor_id], ttl_seconds), session.temporaries() as temporaries:
             if fortran_order:
                 stored, view = session.new_tensor_id(), session.new_tensor_id()
                 temporaries += stored, view
@@ -130,7 +138,7 @@ class TensorCalls:
             await upload(session, tensor_id, dense(array.shape, dtype, device), pieces_of(array))
             return
         data = await asyncio.to_thread(objects.pack, array, dtype)
-        with self.temporaries(session, session.new_tensor_id()) as (packed,):
+        with session.temporaries(session.new_tensor_id()) as (packed,):
             await upload(session, packed, dense(data.shape, data.dtype, device), pieces_of(data))
             await session.call(
                 [(UNPACK.name, (tensor_id,), (packed,), {"shape": array.shape, "dtype": dtype.name}, None)]
@@ -151,7 +159,7 @@ class TensorCalls:
         if not dtypes.is_object(spec.dtype):
             array = await gather(download(session, tensor_id, spec, elements), spec, len(elements))
             return HostTensor(array.reshape(shape), spec.dtype)
-        with self.temporaries(session, *(session.new_tensor_id() for _ in range(3))) as (flat, part, packed):
+        with session.temporaries(*(session.new_tensor_id() for _ in range(3))) as (flat, part, packed):
             instructions: list[wire.Instruction] = [
                 ("reshape", (flat,), (tensor_id,), {"shape": -1}, None),
                 ("slice", (part,), (flat,), {"key": [(elements.start, elements.stop)]}, None),
@@ -175,9 +183,7 @@ class TensorCalls:
         op = find_op(name)
         tensors = [arg.id for arg in args if isinstance(arg, TensorRef)]
         session = self.session(session_id, tensors)
-        operands = [
-            self.registry.locate(arg.id)[1] if isinstance(arg, TensorRef) else wire.scalar_to_wire(arg) for arg in args
-        ]
+        operands = [self.locate(arg.id)[1] if isinstance(arg, TensorRef) else wire.scalar_to_wire(arg) for arg in args]
         outputs = tuple(session.new_tensor_id() for _ in range(op.results))
         with _kept_on_success(session, outputs, ttl_seconds):
             try:
@@ -190,29 +196,29 @@ class TensorCalls:
         return self.descriptors(session, outcome)
 
     async def describe(self, public_id: str) -> Descriptor:
-        session, tensor_id = self.registry.locate(public_id)
+        session, tensor_id = self.locate(public_id)
         with naming(public_id):
             return self.descriptors(session, await session.call((), (wire.DESCRIBE, (tensor_id,))))[0]
 
     async def live(self, session: Session) -> list[Descriptor]:
         # Taken before the query is queued, so these are the temporaries that it can meet.
-        hidden = {each for owner, held in self._temporaries.values() if owner is session for each in held}
+        hidden = session.hidden_ids()
         outcome = await session.call((), (wire.DESCRIBE, None))
         return self.descriptors(session, Outcome(result=[row for row in outcome.result if row[0] not in hidden]))
 
     @contextlib.asynccontextmanager
     async def snapshot(self, public_id: str) -> AsyncIterator[tuple[Session, int, Spec]]:
         """A copy-on-write copy, so that a write in the middle of a long read is not half seen."""
-        session, tensor_id = self.registry.locate(public_id)
+        session, tensor_id = self.locate(public_id)
         copy = session.new_tensor_id()
-        with self.temporaries(session, copy):
+        with session.temporaries(copy):
             with naming(public_id):
                 instruction = (wire.SNAPSHOT, (copy,), (tensor_id,), None, None)
                 outcome = await session.call([instruction], (wire.DESCRIBE, (copy,)))
             yield session, copy, self.descriptors(session, outcome)[0].spec
 
     async def free(self, public_id: str) -> None:
-        session, tensor_id = self.registry.locate(public_id)
+        session, tensor_id = self.locate(public_id)
         # Queued together, so of two racing callers only one finds the tensor.
         found = session.call((), (wire.DESCRIBE, (tensor_id,)))
         session.free(tensor_id)
@@ -221,5 +227,18 @@ class TensorCalls:
                 await found
             except TeletensorError as error:
                 # Any other error is one that the tensor held, and is freed with it.
-                if error.op is None and isinstance(error, NotFoundError | SessionEndedError):
+                if error.op is None and isinstance(error, NotFoundError | SessionEndedError | UnauthorizedError):
                     raise
+
+    async def publish(self, name: str, tensors: str | Mapping[str, str], shared: bool, persist: bool) -> None:
+        named = {NAME_WHEN_ALONE: tensors} if isinstance(tensors, str) else tensors
+        require_few(len(named))
+        session = self.session(None, list(named.values()))
+        ids = [self.locate(public_id)[1] for public_id in named.values()]
+        tree = ALONE if isinstance(tensors, str) else flat_tree(named)
+        try:
+            await self.registry.catalog.publish(session, name, ids, lambda: (tree, list(named)), shared, persist)
+        except NotFoundError:
+            for public_id in named.values():
+                await self.describe(public_id)  # raises with the id that the caller knows
+            raise

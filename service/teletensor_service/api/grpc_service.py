@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -15,19 +15,28 @@ from teletensor_proto.errors import MalformedError, TeletensorError, TooLargeErr
 from teletensor_proto.hostdata import bytes_of
 from teletensor_proto.v1 import tensor_service_pb2 as pb
 
-from ..sessions import Registry
+from ..engine import explained
+from ..tls import Tls
 from . import grpc_values
 from .calls import Descriptor, TensorCalls
+from .journal import REQUEST_ID_HEADER, Entry
+from .pulses import Replies
+from .service import Service, bearer_token
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+_Method: TypeAlias = Callable[[Any, "_Call"], Awaitable[Message]]
 
-MAX_MESSAGE_BYTES = 64 << 20
+_MAX_REPLY_BYTES = 64 << 20
 # An element takes up to 16 bytes in `Values`, whatever its dtype.
-_MAX_READ_ELEMENTS = MAX_MESSAGE_BYTES // 16
+_MAX_READ_ELEMENTS = _MAX_REPLY_BYTES // 16
 
 _STATUS: dict[type[TeletensorError], grpc.StatusCode] = {
     errors.OutOfRangeError: grpc.StatusCode.OUT_OF_RANGE,
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
+    errors.NotPublishedError: grpc.StatusCode.NOT_FOUND,
+    errors.UnauthorizedError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.TooManyError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.TooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.OutOfMemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.VersionError: grpc.StatusCode.FAILED_PRECONDITION,
@@ -38,120 +47,146 @@ _STATUS: dict[type[TeletensorError], grpc.StatusCode] = {
 }
 
 
-@contextlib.asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except TeletensorError as error:
-        status = _STATUS.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
-        # A status travels as metadata, which clients cap at a few kilobytes.
-        await context.abort(status, str(error)[:1000], ((grpc_codec.CODE_TRAILER, error.code),))
-
-
-def _session_id(context: Context) -> str | None:
-    metadata: Any = context.invocation_metadata() or ()
-    return next((value for key, value in metadata if key == wire.SESSION_HEADER), None)
-
-
 def _tensor(descriptor: Descriptor) -> pb.Tensor:
     return pb.Tensor(**descriptor._asdict())
 
 
-def _unary(request_type: type[Message], method: Callable[[Any, Context], Awaitable[Message]]) -> Any:
-    # Parsing here, and not in gRPC, makes bad bytes the caller's error instead of an internal one.
-    async def handle(data: bytes, context: Context) -> bytes:
-        async with _errors_as_status(context):
-            try:
-                request = request_type.FromString(data)
-            except DecodeError as error:
-                raise MalformedError(f"not a valid {request_type.__name__}: {error}") from None
-            response = await method(request, context)
-        return response.SerializeToString()
+class _Call(NamedTuple):
+    calls: TensorCalls
+    metadata: dict[str, str]
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    @property
+    def session_id(self) -> str | None:
+        return self.metadata.get(wire.SESSION_HEADER)
 
 
 class _TensorService:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self._calls = TensorCalls(registry)
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._registry = service.registry
 
     def handlers(self) -> dict[str, Any]:
-        return {
-            "Create": _unary(pb.CreateRequest, self._create),
-            "Op": _unary(pb.OpRequest, self._op),
-            "Read": _unary(pb.ReadRequest, self._read),
-            "Free": _unary(pb.FreeRequest, self._free),
-            "OpenSession": _unary(pb.OpenSessionRequest, self._open_session),
-            "RenewSession": _unary(pb.SessionRequest, self._renew_session),
-            "CloseSession": _unary(pb.SessionRequest, self._close_session),
-            "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
+        unary: dict[str, tuple[type[Message], _Method]] = {
+            "Create": (pb.CreateRequest, self._create),
+            "Op": (pb.OpRequest, self._op),
+            "Read": (pb.ReadRequest, self._read),
+            "Free": (pb.FreeRequest, self._free),
+            "OpenSession": (pb.OpenSessionRequest, self._open_session),
+            "RenewSession": (pb.SessionRequest, self._renew_session),
+            "CloseSession": (pb.SessionRequest, self._close_session),
         }
+        handlers = {name: self._unary(name, *method) for name, method in unary.items()}
+        return {**handlers, "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
 
-    async def _create(self, request: pb.CreateRequest, context: Context) -> pb.Tensor:
-        session = self._calls.session(_session_id(context))
+    @contextlib.asynccontextmanager
+    async def _admitted(self, name: str, context: Context) -> AsyncIterator[_Call]:
+        """Every method passes through here."""
+        metadata: Any = dict(context.invocation_metadata() or ())
+        entry = Entry(metadata.get(REQUEST_ID_HEADER))
+        context.set_trailing_metadata(((REQUEST_ID_HEADER, entry.id),))
+        try:
+            if "origin" in metadata:
+                raise errors.ForbiddenError("a web page cannot call this server")
+            with self._service.admit(entry, bearer_token(metadata.get("authorization"))) as calls:
+                yield _Call(calls, metadata)
+        except Exception as cause:
+            error = explained(cause)
+            entry.code = error.code
+            status = _STATUS.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
+            trailers = ((grpc_codec.CODE_TRAILER, error.code), (REQUEST_ID_HEADER, entry.id))
+            # A status travels as metadata, which clients cap at a few kilobytes.
+            await context.abort(status, str(error)[:1000], trailers)
+        finally:
+            self._service.journal.record(entry, "grpc", name, routine=name in ("Exchange", "RenewSession"))
+
+    def _unary(self, name: str, request_type: type[Message], method: _Method) -> Any:
+        limits = self._registry.limits
+
+        async def handle(messages: object, context: Context) -> bytes:
+            async with self._admitted(name, context) as call:
+                with self._registry.working():
+                    if call.session_id and name in ("Create", "Op"):
+                        call.calls.session(call.session_id)  # its lease holds while the message arrives
+                    if not isinstance(data := await context.read(), bytes):
+                        raise MalformedError(f"the call has no {request_type.__name__}")
+                    if len(data) > limits.request_bytes:
+                        raise TooLargeError(f"a message has at most {limits.request_bytes} bytes (--max-request-bytes)")
+                    # Parsing here, and not in gRPC, makes bad bytes the caller's error instead of an internal one.
+                    try:
+                        request = request_type.FromString(data)
+                    except DecodeError as error:
+                        raise MalformedError(f"not a valid {request_type.__name__}: {error}") from None
+                    return (await method(request, call)).SerializeToString()
+
+        # The same on the wire as a unary call, but the token is checked before the message is taken in.
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    async def _create(self, request: pb.CreateRequest, call: _Call) -> pb.Tensor:
+        session = call.calls.session(call.session_id)
         values = await asyncio.to_thread(grpc_values.tensor_from, request)
         ttl_seconds = request.ttl_seconds if request.HasField("ttl_seconds") else None
-        return _tensor(await self._calls.create_from(session, values, request.device, ttl_seconds))
+        return _tensor(await call.calls.create_from(session, values, request.device, ttl_seconds))
 
-    async def _op(self, request: pb.OpRequest, context: Context) -> pb.OpResponse:
+    async def _op(self, request: pb.OpRequest, call: _Call) -> pb.OpResponse:
         args = list(map(grpc_values.argument_from, request.args))
         kwargs = grpc_values.kwargs_from(request.kwargs)
         ttl_seconds = request.ttl_seconds if request.HasField("ttl_seconds") else None
-        outputs = await self._calls.op(_session_id(context), request.op, args, kwargs, ttl_seconds)
+        outputs = await call.calls.op(call.session_id, request.op, args, kwargs, ttl_seconds)
         return pb.OpResponse(outputs=map(_tensor, outputs))
 
-    async def _read(self, request: pb.ReadRequest, context: Context) -> pb.ReadResponse:
-        async with self._calls.snapshot(request.id) as (session, tensor_id, spec):
+    async def _read(self, request: pb.ReadRequest, call: _Call) -> pb.ReadResponse:
+        async with call.calls.snapshot(request.id) as (session, tensor_id, spec):
             elements = range(spec.size)[request.start :][: request.count if request.HasField("count") else None]
-            most = MAX_MESSAGE_BYTES // spec.dtype.itemsize if request.raw else _MAX_READ_ELEMENTS
+            most = _MAX_REPLY_BYTES // spec.dtype.itemsize if request.raw else _MAX_READ_ELEMENTS
             if len(elements) > most:
                 raise TooLargeError(f"one Read returns at most {most} elements; page with start and count")
             if request.raw:
                 dtypes.ANY.require(spec.dtype)
-            fetched = await self._calls.fetch(session, tensor_id, spec, elements)
+            fetched = await call.calls.fetch(session, tensor_id, spec, elements)
         if request.raw:
             values = pb.Values(raw=bytes(bytes_of(fetched.array)))
         else:
             values = await asyncio.to_thread(grpc_values.values_of, fetched)
         return pb.ReadResponse(shape=spec.shape, dtype=dtypes.name_of(spec.dtype), values=values)
 
-    async def _free(self, request: pb.FreeRequest, context: Context) -> pb.FreeResponse:
-        await self._calls.free(request.id)
+    async def _free(self, request: pb.FreeRequest, call: _Call) -> pb.FreeResponse:
+        await call.calls.free(request.id)
         return pb.FreeResponse()
 
-    async def _open_session(self, request: pb.OpenSessionRequest, context: Context) -> pb.Session:
+    async def _open_session(self, request: pb.OpenSessionRequest, call: _Call) -> pb.Session:
         if request.HasField("protocol_version"):
             wire.require_version(request.protocol_version, wire.PROTOCOL_VERSION)
-        return pb.Session(**self._registry.describe(self._registry.open()))
+        return pb.Session(**self._registry.describe(self._registry.open(call.calls.tenant)))
 
-    async def _renew_session(self, request: pb.SessionRequest, context: Context) -> pb.Session:
-        return pb.Session(**self._registry.describe(self._registry.find(request.id)))
+    async def _renew_session(self, request: pb.SessionRequest, call: _Call) -> pb.Session:
+        return pb.Session(**self._registry.describe(self._registry.find(call.calls.tenant, request.id)))
 
-    async def _close_session(self, request: pb.SessionRequest, context: Context) -> pb.CloseSessionResponse:
-        self._registry.close(request.id)
+    async def _close_session(self, request: pb.SessionRequest, call: _Call) -> pb.CloseSessionResponse:
+        self._registry.close(call.calls.tenant, request.id)
         return pb.CloseSessionResponse()
 
     async def _exchange(self, messages: object, context: Context) -> None:
-        replies: asyncio.Queue[wire.Reply] = asyncio.Queue()
         unwritten = asyncio.Semaphore(wire.WINDOW)
 
-        async def write_replies() -> None:
+        async def write(replies: Replies) -> None:
             with contextlib.suppress(Exception):  # the peer has gone, which the reader sees too
                 while True:
-                    await context.write(grpc_codec.serialize_frame(wire.encode(await replies.get())))
-                    unwritten.release()
+                    reply = await replies.next()
+                    await context.write(grpc_codec.serialize_frame(wire.encode(reply)))
+                    if reply is not wire.PULSE:
+                        unwritten.release()
 
-        async with _errors_as_status(context):
-            session_id = _session_id(context)
-            if session_id is None:
+        async with self._admitted("Exchange", context) as call:
+            if call.session_id is None:
                 raise MalformedError(f"Exchange needs the metadata {wire.SESSION_HEADER}, from OpenSession")
-            session = self._registry.find(session_id)
-            writer = asyncio.create_task(write_replies())
+            session = self._registry.find(call.calls.tenant, call.session_id)
+            replies = Replies(wire.PULSE_HEADER in call.metadata)
+            writer = asyncio.create_task(write(replies))
             try:
                 while isinstance(message := await context.read(), bytes):
                     await unwritten.acquire()
-                    session.receive(wire.decode_batch(grpc_codec.frame_content(message)), replies.put_nowait)
+                    session.bytes_received += len(message)
+                    session.receive(wire.decode_batch(grpc_codec.frame_content(message)), replies.deliver)
                 for _ in range(wire.WINDOW):
                     await unwritten.acquire()
             finally:
@@ -159,30 +194,44 @@ class _TensorService:
 
 
 class GrpcServer:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, service: Service) -> None:
+        largest = max(service.registry.limits.request_bytes, wire.MAX_FRAME_BYTES) + (1 << 16)
         self._server = grpc.aio.server(
             options=[
                 # Otherwise a second server on the same port starts too, and takes half of the calls.
                 ("grpc.so_reuseport", 0),
-                ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + (1 << 16)),
+                ("grpc.max_receive_message_length", min(largest, (1 << 31) - 1)),
                 grpc_codec.LARGE_FRAMES,
+                # By default a client that pings more often than every five minutes is dropped.
+                ("grpc.http2.max_ping_strikes", 0),
+                ("grpc.keepalive_permit_without_calls", 1),
+                # Its own pings only clear away connections whose clients are gone, and may wait behind a slow read.
+                *grpc_codec.keepalive(every=60, within=240),
             ]
         )
-        handlers = _TensorService(registry).handlers()
+        handlers = _TensorService(service).handlers()
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(grpc_codec.SERVICE, handlers)])
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = (grpc_codec.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._server)
 
-    def bind(self, address: str) -> int:
+    def bind(self, address: str, tls: Tls | None) -> int:
         """The port that was bound. Raises RuntimeError if none could be."""
-        return self._server.add_insecure_port(address)
+        if tls is None:
+            return self._server.add_insecure_port(address)
+        client_ca = tls.client_ca.read_bytes() if tls.client_ca else None
+        pair = (tls.key.read_bytes(), tls.cert.read_bytes())
+        return self._server.add_secure_port(address, grpc.ssl_server_credentials([pair], client_ca, bool(client_ca)))
+
+    async def set_ready(self, ready: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        for name in (health.OVERALL_HEALTH, grpc_codec.SERVICE):
+            await self._health.set(name, answers.SERVING if ready else answers.NOT_SERVING)
 
     async def start(self) -> None:
-        await self._health.set(grpc_codec.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self.set_ready(False)
         await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:
-        await self._health.enter_graceful_shutdown()
         await self._server.stop(grace_seconds)

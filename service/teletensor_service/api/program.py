@@ -1,8 +1,9 @@
 """Runs a list of ops on named inputs in one call that leaves nothing behind and changes no stored tensor."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from teletensor_proto import wire
 from teletensor_proto.dtypes import Scalar
@@ -11,6 +12,7 @@ from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops import find_op
 
 from ..sessions import Session
+from ..sessions.publication import Publication
 from .calls import TensorCalls, TensorRef, naming, with_device_found
 
 
@@ -20,6 +22,15 @@ class Step(NamedTuple):
     args: Sequence[TensorRef | Scalar]
     kwargs: Mapping[str, Any]
     outputs: Sequence[str]
+
+
+class PublishedRef(NamedTuple):
+    name: str
+    # Which tensor, if the value is a dict.
+    key: str | None
+
+
+Input: TypeAlias = HostTensor | TensorRef | PublishedRef
 
 
 @contextlib.contextmanager
@@ -65,24 +76,37 @@ def _instructions(
     return [instruction for group in groups for instruction in group], results
 
 
+async def _borrow(calls: TensorCalls, session: Session, wanted: Mapping[int, PublishedRef]) -> None:
+    """All are queued at one moment, so a swap never gives a call parts of two values."""
+    pairs: dict[Publication, list[tuple[int, int]]] = {}
+    for tensor_id, (name, key) in wanted.items():
+        publication = calls.registry.catalog.find(calls.tenant, name)
+        pairs.setdefault(publication, []).append((tensor_id, publication.position_of(key)))
+    if pairs:
+        await asyncio.gather(*(publication.lend(session, some) for publication, some in pairs.items()))
+
+
 async def run_program(
     calls: TensorCalls,
     session_id: str | None,
-    inputs: Mapping[str, HostTensor | TensorRef],
+    inputs: Mapping[str, Input],
     steps: Sequence[Step],
     wanted: Sequence[str],
     most_elements: int,
 ) -> dict[str, HostTensor]:
+    if len(inputs) + len(steps) + len(wanted) > (most := calls.registry.limits.batch_ops):
+        raise TooLargeError(f"one call has at most {most:,} inputs, ops and outputs (--max-batch-ops)")
     session = calls.session(session_id, [value.id for value in inputs.values() if isinstance(value, TensorRef)])
     names = {name: session.new_tensor_id() for name in inputs}
-    with calls.temporaries(session, *names.values()) as made, _naming_the_step():
+    with session.temporaries(*names.values()) as made, _naming_the_step():
         instructions, results = _instructions(session, dict(names), steps, wanted, made)
+        await _borrow(calls, session, {names[name]: x for name, x in inputs.items() if isinstance(x, PublishedRef)})
         for name, value in inputs.items():
             if isinstance(value, TensorRef):
-                stored = calls.registry.locate(value.id)[1]
+                stored = calls.locate(value.id)[1]
                 with naming(value.id):
                     await session.call([(wire.SNAPSHOT, (names[name],), (stored,), None, None)])
-            else:
+            elif isinstance(value, HostTensor):
                 await calls.store(session, names[name], value, session.devices[0])
         outcome = await session.call(instructions, (wire.DESCRIBE, results))
         specs = [descriptor.spec for descriptor in calls.descriptors(session, outcome)]

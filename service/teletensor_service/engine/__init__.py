@@ -2,6 +2,23 @@
 
 from .executor import Engine
 from .marks import explained
-from .messages import Close, Job, Lapse, Mark, Message, Open, Outcome, Report
+from .messages import BORROW, Close, Job, Lapse, Loan, Mark, Message, Open, Outcome, Report, Terms
+from .usage import DeviceUsage, TenantUsage
 
-__all__ = ["Close", "Engine", "Job", "Lapse", "Mark", "Message", "Open", "Outcome", "Report", "explained"]
+__all__ = [
+    "BORROW",
+    "Close",
+    "DeviceUsage",
+    "Engine",
+    "Job",
+    "Lapse",
+    "Loan",
+    "Mark",
+    "Message",
+    "Open",
+    "Outcome",
+    "Report",
+    "TenantUsage",
+    "Terms",
+    "explained",
+]

@@ -1,4 +1,4 @@
-"""The thread that owns a device. It takes a short slice of work from each session in turn.
+"""The thread that owns a device. It takes short slices of work from the sessions, and shares them fairly among tenants.
 
 An engine's state belongs to whoever holds its `_turn`. That is this thread, except while it is idle: then a
 sender runs a tiny job itself, which takes less time than waking the thread and being woken by it.
@@ -8,6 +8,7 @@ import collections
 import contextvars
 import enum
 import logging
+import math
 import queue
 import threading
 import time
@@ -17,18 +18,24 @@ from typing import TypeAlias
 from teletensor_proto.errors import SessionEndedError, TeletensorError, error_from_wire, error_to_wire
 
 from ..backends.interface import Backend
+from ..limits import Limits
 from . import queries
 from .interpreter import Interpreter
-from .marks import Failure, InheritedError, Origin, explained, require_passed
+from .marks import Failure, InheritedError, Origin, Surprises, explained, require_passed
 from .memory import Account, Pool
-from .messages import Close, Job, Lapse, Mark, Message, Open, Outcome, Report
+from .messages import Close, Job, Lapse, Mark, Message, Open, Outcome, Report, Terms
 from .planner import Plans
+from .shares import Share, Turns
+from .storage import HandleTable
+from .usage import DeviceUsage, TenantUsage
 
 log = logging.getLogger(__name__)
 
 Callback: TypeAlias = Callable[[Outcome], object]
 
-_SLICE_SECONDS = 0.005
+_SLICE_SECONDS = 0.002
+# The estimated length of a fused kernel while another tenant is at work.
+_SHARED_RUN_SECONDS = 0.008
 # A run waits this long for more ops or frees: longer than a client's pause between batches of one expression.
 _OPEN_RUN_SECONDS = 0.02
 _IDLE_POOL_SECONDS = 2.0
@@ -36,7 +43,7 @@ _QUICK_INSTRUCTIONS = 16
 
 _CLOSED = Outcome(error_to_wire(SessionEndedError("the session has ended")))
 _RECLAIMED = Outcome(
-    error_to_wire(SessionEndedError("the session was silent past its lease, and its memory was needed"))
+    error_to_wire(SessionEndedError("the session expired: it was silent past its lease, and its memory was needed"))
 )
 
 
@@ -48,8 +55,16 @@ class _Signal(enum.Enum):
 class _Session:
     def __init__(self, interpreter: Interpreter) -> None:
         self.interpreter = interpreter
+        self.share = interpreter.table.account.share
+        # Its part of its tenant's count.
+        self.handles = 0
         self.jobs: collections.deque[tuple[Job, Callback]] = collections.deque()
         self.position = 0
+
+    def count_handles(self) -> None:
+        count = len(self.interpreter.table.handles)
+        self.share.handles += count - self.handles
+        self.handles = count
 
 
 def _ignore(outcome: Outcome) -> None:
@@ -57,16 +72,22 @@ def _ignore(outcome: Outcome) -> None:
 
 
 class Engine:
-    def __init__(self, backend: Backend, memory_limit: int | None = None) -> None:
+    def __init__(self, backend: Backend, memory_limit: int | None = None, limits: Limits | None = None) -> None:
         self.device = backend.device
         self.work_per_second = backend.work_per_second
         self.memory_limit = memory_limit or backend.default_memory_limit()
         self._backend = backend
         self._pool = Pool(backend, self.memory_limit, self._reclaim)
-        self._plans = Plans(backend)
+        self._limits = limits or Limits()
+        self._plans = Plans(backend, self._limits.cached_plans)
+        self._shares: dict[str, Share] = {}
+        self._tables: dict[str, HandleTable] = {}
+        self._surprises = Surprises.count
+        # Why the device cannot be used any more, once it cannot.
+        self.fault: str | None = None
         self._inbox: queue.SimpleQueue[tuple[Message, Callback] | _Signal] = queue.SimpleQueue()
         self._sessions: dict[str, _Session] = {}
-        self._ready: collections.deque[_Session] = collections.deque()
+        self._ready: Turns[_Session] = Turns()
         self._lapsed: dict[str, Callback] = {}
         self._runs_due: dict[_Session, float] = {}
         self._pool_due = 0.0
@@ -75,12 +96,21 @@ class Engine:
         self._sent = self._taken = 0
         # NumPy keeps its error settings in a context variable.
         self._context: contextvars.Context | None = None
-        self._thread = threading.Thread(target=self._serve, name=f"teletensor-{self.device}", daemon=True)
+        self._thread = threading.Thread(target=self._serve_until_fault, name=f"teletensor-{self.device}", daemon=True)
         self._thread.start()
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self.fault is None and self._thread.is_alive()
+
+    def usage(self) -> DeviceUsage:
+        """For any thread. It waits for no kernel, so its counters may be from slightly different moments."""
+        pool = self._pool
+        return DeviceUsage(
+            *(self.device, self._backend.description, pool.limit, pool.bytes_in_use, pool.peak_bytes, pool.idle_bytes),
+            {name: TenantUsage.of(share) for name, share in self._shares.copy().items()},
+            {name: (table.account.bytes_in_use, len(table.handles)) for name, table in self._tables.copy().items()},
+        )
 
     def send(self, message: Message, callback: Callback = _ignore) -> None:
         """Never waits, and is for one thread only. The callback is called on that thread or on the engine's."""
@@ -100,7 +130,7 @@ class Engine:
                 return False
             self._receive(job, callback)
             session.interpreter.quick_only = True
-            self._context.run(self._run_slice, self._ready.popleft())
+            self._context.run(self._run_slice, self._ready.pop())
             session.interpreter.quick_only = False
             if self._ready or self._runs_due:
                 self._inbox.put(_Signal.LOOK)
@@ -112,7 +142,22 @@ class Engine:
         """Drop all queued work. False if a kernel is still running after `timeout`."""
         self._inbox.put(_Signal.STOP)
         self._thread.join(timeout)
-        return not self.alive
+        return not self._thread.is_alive()
+
+    def _serve_until_fault(self) -> None:
+        try:
+            self._serve()
+        except Exception as error:
+            log.error("the engine of %s has failed", self.device, exc_info=error)
+            self.fault = f"{type(error).__name__}: {error}"
+
+    def _check_device(self) -> None:
+        """Some errors, such as an illegal address in CUDA, stay with a process and fail all that it does later."""
+        self._surprises = Surprises.count
+        try:
+            self._backend.wait()
+        except Exception as error:
+            self.fault = f"{type(error).__name__}: {error}"
 
     def _serve(self) -> None:
         self._backend.attach()
@@ -135,7 +180,7 @@ class Engine:
                     pause = 0
                     continue
                 if self._ready:
-                    self._run_slice(self._ready.popleft())
+                    self._run_slice(self._ready.pop())
                 pause = self._tidy()
                 pause = 0 if self._ready else pause
 
@@ -148,6 +193,7 @@ class Engine:
                 return max(due - now, 0)
             del self._runs_due[session]
             session.interpreter.planner.close()
+            now = self._charge(session, now)
         if self._pool_due <= now:
             self._pool_due = now + _IDLE_POOL_SECONDS
             self._pool.trim()
@@ -161,11 +207,16 @@ class Engine:
                     callback(_CLOSED)
                     return
                 if not session.jobs:
-                    self._ready.append(session)
+                    self._ready.add(session.share, session)
                     self._runs_due.pop(session, None)
                 session.jobs.append((message, callback))
+            case Terms():
+                share = self._shares.setdefault(message.tenant, Share(message.tenant))
+                share.quota, share.weight = message.quota or math.inf, message.weight
             case Open():
-                self._sessions[message.session] = _Session(Interpreter(self._pool, self._plans))
+                share = self._shares.setdefault(message.tenant, Share(message.tenant))
+                table = self._tables[message.session] = HandleTable(self._pool, share, self._limits)
+                self._sessions[message.session] = _Session(Interpreter(table, self._plans, self._tables))
             case Mark() if message.session in self._sessions:
                 error = error_from_wire(message.error)
                 self._sessions[message.session].interpreter.mark(
@@ -179,18 +230,7 @@ class Engine:
                 self._drop(message.session)
                 callback(Outcome())
             case Report():
-                callback(Outcome(result=self._report()))
-
-    def _report(self) -> dict[str, int | str]:
-        pool = self._pool
-        return {
-            "device": self.device,
-            "memory_limit": pool.limit,
-            "bytes_in_use": pool.bytes_in_use,
-            "peak_bytes": pool.peak_bytes,
-            "pooled_bytes": pool.idle_bytes,
-            "handles": sum(len(session.interpreter.table.handles) for session in self._sessions.values()),
-        }
+                callback(Outcome())
 
     def _drop(self, name: str) -> None:
         session = self._sessions.pop(name, None)
@@ -199,19 +239,22 @@ class Engine:
             return
         self._runs_due.pop(session, None)
         if session.jobs:
-            self._ready.remove(session)
+            self._ready.remove(session.share, session)
+        del self._tables[name]
         session.interpreter.planner.discard()
         session.interpreter.table.clear()
+        session.count_handles()
         for _, callback in session.jobs:
             callback(_CLOSED)
 
-    def _reclaim(self, needed: int, asker: Account) -> None:
+    def _reclaim(self, needed: int, asker: Account, within: Share | None) -> None:
         """End lapsed sessions, longest silent first, but only if that can make enough room."""
         holders = [
             (name, held)
             for name in self._lapsed
             if (held := self._sessions[name].interpreter.table.account.bytes_in_use)
             and self._sessions[name].interpreter.table.account is not asker
+            and within in (None, self._sessions[name].share)
             and not self._sessions[name].jobs
             and not self._sessions[name].interpreter.planner.run
         ]
@@ -225,20 +268,34 @@ class Engine:
             self._lapsed[name](_RECLAIMED)
             self._drop(name)
 
+    def _charge(self, session: _Session, started: float) -> float:
+        """Gives the time."""
+        # Without a wait, a tenant would pay only for launching, and could fill a GPU's own queue ahead of the others.
+        shares_a_queue = self._backend.asynchronous and self._ready.has_company(session.share, started)
+        if shares_a_queue or self._surprises != Surprises.count:
+            self._check_device()
+        ended = time.monotonic()
+        self._ready.charge(session.share, started, ended)
+        session.count_handles()
+        return ended
+
     def _run_slice(self, session: _Session) -> None:
         job, callback = session.jobs[0]
-        interpreter = session.interpreter
+        interpreter, share, started = session.interpreter, session.share, time.monotonic()
+        interpreter.most_handles = self._limits.handles - share.handles + session.handles
+        interpreter.planner.most_seconds = _SHARED_RUN_SECONDS if self._ready.has_company(share, started) else math.inf
         if job.strict and session.position == 0:
             interpreter.planner.close()
             interpreter.job_checks, interpreter.table.first_failure = [], None
-        session.position = interpreter.advance(job.instructions, session.position, time.monotonic() + _SLICE_SECONDS)
-        if session.position == len(job.instructions):
-            outcome = _conclude(job, interpreter)
+        session.position = interpreter.advance(job.instructions, session.position, started + _SLICE_SECONDS)
+        outcome = _conclude(job, interpreter) if session.position == len(job.instructions) else None
+        self._charge(session, started)
+        if outcome is not None:
             session.position = 0
             session.jobs.popleft()
             callback(outcome)
         if session.jobs:
-            self._ready.append(session)
+            self._ready.add(share, session)
         elif interpreter.planner.run:
             self._runs_due[session] = time.monotonic() + _OPEN_RUN_SECONDS
 

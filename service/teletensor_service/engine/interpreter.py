@@ -4,14 +4,14 @@ No instruction raises. One that fails marks its outputs or its target, and the n
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from teletensor_proto import dtypes, wire
 from teletensor_proto.dtypes import DType, Scalar
-from teletensor_proto.errors import ArgumentError, MalformedError, TooLargeError, UnknownOpError, shown
+from teletensor_proto.errors import ArgumentError, MalformedError, ReadOnlyError, TooLargeError, UnknownOpError, shown
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Spec, dense
 from teletensor_proto.ops import OPS, Call, Effect, find_op
@@ -20,12 +20,10 @@ from ..backends.interface import Array, Verdict
 from . import objects, transfers
 from .indices import check_indices
 from .marks import Check, Failure, InheritedError, Marks, Origin, merged, require_passed
-from .memory import Pool
+from .messages import BORROW, Loan
 from .planner import Planner, Plans
 from .storage import Handle, HandleTable, Operand, Storage, inherited_checks, require_apart
 
-# Nothing can interrupt a kernel, so one that would hold the device for longer than this is refused.
-_LONGEST_OP_SECONDS = 3600
 _SMALL_UPLOAD_BYTES = 1 << 18
 _QUICK_WORK = 1 << 14
 _ELEMENTWISE = Effect.ELEMENTWISE
@@ -54,21 +52,25 @@ class _NotQuickError(Exception):
 
 
 class Interpreter:
-    def __init__(self, pool: Pool, plans: Plans) -> None:
-        self.table = HandleTable(pool)
+    def __init__(self, table: HandleTable, plans: Plans, tables: Mapping[str, HandleTable]) -> None:
+        self.table = table
         self.planner = Planner(self.table, plans)
         # The checks that a strict job has to answer before it ends; None in other jobs.
         self.job_checks: list[Check] | None = None
         # Whether to stop before the first instruction that may take a while.
         self.quick_only = False
+        # What the tenant's other sessions leave of its limit.
+        self.most_handles = table.limits.handles
         self._plans = plans
-        self._backend = pool.backend
+        self._tables = tables
+        self._backend = table.pool.backend
         self._work_since_wait = 0
 
     def advance(self, instructions: Sequence[Any], position: int, deadline: float) -> int:
         """Run from `position` until the end or the deadline, and give the position reached."""
         table, handles, count, now = self.table, self.table.handles, len(instructions), time.monotonic
-        strict = self.job_checks is not None
+        strict, planner, tallies = self.job_checks is not None, self.planner, table.account.share.ops
+        before = now() - planner.seconds
         while position < count:
             instruction = instructions[position]
             is_op = type(instruction) is not int
@@ -77,9 +79,11 @@ class Interpreter:
             while position < count and type(instructions[position]) is int:
                 position += 1
             freed = instructions[start:position]
+            tally = None
             if is_op and not (strict and table.first_failure):
                 try:
                     self._execute(instruction, freed)
+                    tally = tallies[instruction[0]]
                 except _NotQuickError:
                     return start - 1
                 except Exception as error:
@@ -87,7 +91,13 @@ class Interpreter:
             for tensor_id in freed:
                 if tensor_id in handles:
                     table.release(handles.pop(tensor_id))
-            if now() > deadline:
+            moment = now()
+            after = moment - planner.seconds
+            if tally is not None:
+                tally[0] += 1
+                tally[1] += after - before
+            before = after
+            if moment > deadline:
                 break
         return position
 
@@ -99,6 +109,8 @@ class Interpreter:
             if type(output) is not int or output in handles or (output <= 0 and self.job_checks is None):
                 raise ArgumentError(f"{shown(output)} is not a positive id, or is already in use")
         op = OPS.get(name)
+        if len(handles) + len(outputs) > self.most_handles:
+            self._require_handles(name, len(outputs))
         if op is None:
             self._transfer(name, outputs, references, attrs, site)
             return
@@ -126,17 +138,22 @@ class Interpreter:
         if call.effect is _ELEMENTWISE and call.outputs[0].size < planner.fuse_from and not (marked or planner.run):
             handles[outputs[0]] = self._small_elementwise(call, operands, references, freed)
             return
+        self._bound_rank(call.outputs)
         if call.effect is Effect.VIEW:
             if call.reinterprets:
                 self._check_reinterpretation(operands[0], call.outputs[0])
             handles[outputs[0]] = Handle(operands[0].storage, call.outputs[0])
             return
 
+        if op.writes and any(
+            type(operands[at]) is Handle and operands[at].storage.read_only for at in op.written(len(operands))
+        ):
+            raise ReadOnlyError("a published tensor is read-only; write to a clone of it")
         if self.quick_only and (
             call.work >= _QUICK_WORK or call.on_objects or (op.writes and _is_large_and_shared(operands[0]))
         ):
             raise _NotQuickError
-        self._bound_work(call)
+        self._bound_work(call, operands)
         operands = [
             operand if type(operand) is Handle else _scalar_array(operand, call.operand_dtypes[at])
             for at, operand in enumerate(operands)
@@ -182,13 +199,29 @@ class Interpreter:
         if view.dtype != source.spec.dtype:
             source.storage.bounds = None
 
-    def _bound_work(self, call: Call) -> None:
-        rate = self._backend.work_per_second
-        if call.work > _LONGEST_OP_SECONDS * rate:
-            nbytes = sum(spec.nbytes for spec in call.outputs)
-            if nbytes > self.table.pool.limit:
-                raise self.table.pool.refusal(nbytes)
-            raise TooLargeError(f"would take about {call.work / rate / 3600:.0f} hours; one op may take one")
+    def _has_spare_handles(self, count: int) -> bool:
+        """Reads and errors may go beyond the limit, so that a tenant that has reached it can learn why, and save."""
+        return len(self.table.handles) + count <= self.most_handles + self.table.limits.handles
+
+    def _require_handles(self, name: object, count: int) -> None:
+        if count and not (name in (wire.SNAPSHOT, wire.PACK) and self._has_spare_handles(count)):
+            most = self.table.limits.handles
+            raise TooLargeError(f"a tenant may have {most:,} tensors and views on a device (--max-handles); free some")
+
+    def _bound_rank(self, specs: Sequence[Spec]) -> None:
+        most = self.table.limits.rank
+        for spec in specs:
+            if len(spec.shape) > most:
+                raise TooLargeError(f"{len(spec.shape)} axes are more than the limit of {most} (--max-rank)")
+
+    def _bound_work(self, call: Call, operands: Sequence[object]) -> None:
+        """Nothing can interrupt a kernel, so one that would hold the device for too long is refused."""
+        table, rate = self.table, self._backend.work_per_second
+        if call.work > table.limits.op_seconds * rate:
+            table.require_possible(sum(spec.nbytes for spec in call.outputs))
+            limit = f"the limit for one op is {table.limits.op_seconds:g} (--max-op-seconds)"
+            raise TooLargeError(f"would take about {call.work / rate:.3g} seconds, and {limit}")
+        table.require_walkable(operands)
         # Replies are the client's backpressure, so they must not run far ahead of an asynchronous device.
         if self._work_since_wait > rate:
             self._work_since_wait = 0
@@ -308,6 +341,7 @@ class Interpreter:
         table = self.table
         if name == wire.UPLOAD and len(outputs) == 1:
             spec = transfers.upload_spec(attrs, self._backend.device)
+            self._bound_rank((spec,))
             if self.quick_only and spec.size >= _QUICK_WORK:
                 raise _NotQuickError
             if spec.nbytes > _SMALL_UPLOAD_BYTES:
@@ -318,6 +352,7 @@ class Interpreter:
             self.planner.close()
             sources = [table.find(tensor_id) for tensor_id in operands]
             require_passed(inherited_checks(sources))
+            table.require_walkable(sources)
             for output, source in zip(outputs, sources, strict=True):
                 table.handles[output] = Handle(table.share(source), source.spec)
         elif name == wire.PACK and len(outputs) == 1:
@@ -325,8 +360,13 @@ class Interpreter:
                 raise _NotQuickError
             sources = [table.find(tensor_id) for tensor_id in operands]
             require_passed(inherited_checks(sources))
-            self._bound_work(Call(Effect.COMPUTE, (), objects.PACK_WORK * sum(each.spec.size for each in sources)))
+            work = objects.PACK_WORK * sum(each.spec.size for each in sources)
+            self._bound_work(Call(Effect.COMPUTE, (), work), sources)
             table.handles[outputs[0]] = objects.pack(table, sources)
+        elif name == BORROW and type(attrs) is dict and type(attrs.get("loan")) is Loan:
+            if self.quick_only and attrs["loan"].keeps:
+                raise _NotQuickError
+            table.handles[outputs[0]] = transfers.borrow(table, attrs["loan"], self._tables)
         elif name in wire.TRANSFERS:
             raise MalformedError("needs a new id for each tensor that it makes")
         else:
@@ -334,6 +374,10 @@ class Interpreter:
 
     def mark(self, tensor_id: int, failure: Failure) -> None:
         """Make a tensor that holds only an error."""
+        if not self._has_spare_handles(1):
+            self.table.overflow = self.table.overflow or failure
+            self.table.fail_write(None, failure)
+            return
         handle = self.table.handles[tensor_id] = Handle(Storage(), dense((), dtypes.BOOL, self._backend.device))
         self.table.fail_result(handle.storage, failure)
 
@@ -353,7 +397,7 @@ class Interpreter:
             self.mark(output, failure)
         targets = [references[at] for at in op.written(len(references))] if op and op.writes and references else []
         if targets := [target for target in targets if type(target) is int]:
-            for target in targets:
-                table.fail_write(table.handles.get(target), failure)
+            for target in map(table.handles.get, targets):
+                table.fail_write(None if target is None or target.storage.read_only else target, failure)
         elif not fresh or len(fresh) < len(outputs):
             table.fail_write(None, failure)

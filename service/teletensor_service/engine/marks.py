@@ -26,13 +26,20 @@ class Origin(NamedTuple):
     site: int | None
 
 
+class Surprises:
+    """Counts unexpected errors. After one, an engine asks its device whether it still works."""
+
+    count = 0
+
+
 def explained(error: BaseException) -> TeletensorError:
     """The one place where an exception from a kernel or a library becomes one of ours."""
     if isinstance(error, TeletensorError):
         return error
     if isinstance(error, MemoryError):
         return OutOfMemoryError("the server ran out of memory")
-    log.error("unexpected error in the engine", exc_info=error)
+    Surprises.count += 1
+    log.error("unexpected error", exc_info=error)
     return InternalError(f"unexpected {type(error).__name__} in the server; its log has the details")
 
 

@@ -1,4 +1,4 @@
-"""Device memory: refcounted buffers, a pool of idle ones, and the limit that covers both."""
+"""Device memory: refcounted buffers, a pool of idle ones, the limit that covers both, and tenants' quotas."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from types import TracebackType
 import numpy as np
 
 from teletensor_proto.dtypes import DType
-from teletensor_proto.errors import OutOfMemoryError, format_bytes
+from teletensor_proto.errors import OutOfMemoryError, format_bytes, shown
 from teletensor_proto.layout import Shape, Spec, dense
 
 from ..backends.interface import Array, Backend, Memory
+from .shares import Share
 
 ALIGNMENT = 64
 # The pool may always keep this much; beyond it, no more than was recently in use at one time.
@@ -21,6 +22,7 @@ _IDLE_ALLOWANCE = 128 << 20
 class Account:
     """What one session has used."""
 
+    share: Share
     bytes_in_use: int = 0
     peak_bytes: int = 0
     allocations: int = 0
@@ -30,7 +32,10 @@ class Account:
 class Buffer:
     """Memory that `owners` storages share until one of them is written."""
 
-    __slots__ = ("_array", "_backend", "_memory", "_spec", "capacity", "nbytes", "owners", "period")
+    __slots__ = ("_array", "_backend", "_memory", "_spec", "account", "capacity", "nbytes", "owners", "period")
+
+    # Who is charged for it, whoever else comes to share it.
+    account: Account
 
     def __init__(self, backend: Backend, capacity: int) -> None:
         self._backend = backend
@@ -68,9 +73,9 @@ class ObjectBuffer(Buffer):
 
 
 class Pool:
-    """`reclaim(n, account)` may free others' buffers when an account needs n more bytes than the limit leaves."""
+    """`reclaim(n, account, share)` may free n bytes that an account lacks: of that tenant's, or of anybody's."""
 
-    def __init__(self, backend: Backend, limit: int, reclaim: Callable[[int, Account], None]) -> None:
+    def __init__(self, backend: Backend, limit: int, reclaim: Callable[[int, Account, Share | None], None]) -> None:
         self.backend = backend
         self.limit = limit
         self.bytes_in_use = 0
@@ -88,22 +93,30 @@ class Pool:
     def acquire(self, nbytes: int, account: Account) -> Buffer:
         """A buffer with one owner and arbitrary contents."""
         capacity = -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+        if account.share.bytes_in_use + capacity > account.share.quota:
+            self._make_room_in_quota(capacity, account)
         buffer = self._take_idle(capacity) if capacity in self._idle else self._allocate(capacity, account)
         buffer.nbytes = nbytes
         buffer.owners = 1
+        buffer.account = account
         account.allocations += 1
         self._count(capacity, nbytes, account)
         return buffer
 
     def acquire_objects(self, count: int, account: Account) -> Buffer:
         """Room for references. `charge` adds what they refer to."""
+        self._make_room_in_quota(8 * count, account)
         self._make_room(8 * count, account)
         buffer = ObjectBuffer(count)
+        buffer.account = account
         account.allocations += 1
-        self.charge(buffer, buffer.nbytes, account)
+        self.charge(buffer, buffer.nbytes)
         return buffer
 
-    def charge(self, buffer: Buffer, change: int, account: Account) -> None:
+    def charge(self, buffer: Buffer, change: int) -> None:
+        account = buffer.account
+        if change > 0:
+            self._make_room_in_quota(change, account)
         try:
             self._make_room(max(change, 0), account)
         except OutOfMemoryError:
@@ -122,12 +135,25 @@ class Pool:
         account.bytes_in_use += nbytes
         if account.bytes_in_use > account.peak_bytes:
             account.peak_bytes = account.bytes_in_use
+        share = account.share
+        share.bytes_in_use += capacity
+        if share.bytes_in_use > share.peak_bytes:
+            share.peak_bytes = share.bytes_in_use
 
-    def release(self, buffer: Buffer, account: Account) -> None:
+    def hand_over(self, buffer: Buffer, account: Account) -> None:
+        """Charge a buffer to another session of the same tenant."""
+        nbytes = buffer.capacity if type(buffer) is ObjectBuffer else buffer.nbytes
+        buffer.account.bytes_in_use -= nbytes
+        buffer.account = account
+        self._count(0, nbytes, account)
+
+    def release(self, buffer: Buffer) -> None:
         buffer.owners -= 1
         if buffer.owners:
             return
+        account = buffer.account
         self.bytes_in_use -= buffer.capacity
+        account.share.bytes_in_use -= buffer.capacity
         if type(buffer) is ObjectBuffer:
             account.bytes_in_use -= buffer.capacity
             return
@@ -144,10 +170,13 @@ class Pool:
         self._recent_peak = min(self._recent_peak, self.bytes_in_use + self.idle_bytes)
         self._period += 1
 
-    def refusal(self, nbytes: int) -> OutOfMemoryError:
+    def refusal(self, nbytes: int, share: Share) -> OutOfMemoryError:
+        asked = f"{format_bytes(nbytes)} asked on {self.backend.device}"
+        if share.bytes_in_use + nbytes > share.quota:
+            left, quota = (format_bytes(int(each)) for each in (max(share.quota - share.bytes_in_use, 0), share.quota))
+            return OutOfMemoryError(f"{asked}, but tenant {shown(share.tenant)} has {left} of its {quota} quota left")
         return OutOfMemoryError(
-            f"{format_bytes(nbytes)} asked on {self.backend.device}, but {format_bytes(self.available)} of the "
-            f"server's {format_bytes(self.limit)} limit is left"
+            f"{asked}, but {format_bytes(self.available)} of the server's {format_bytes(self.limit)} limit is left"
         )
 
     def _take_idle(self, capacity: int) -> Buffer:
@@ -161,11 +190,18 @@ class Pool:
         while self.idle_bytes > idle_bytes:
             self._take_idle(next(iter(self._idle)))
 
+    def _make_room_in_quota(self, capacity: int, account: Account) -> None:
+        share = account.share
+        if share.bytes_in_use + capacity > share.quota:
+            self._reclaim(int(share.bytes_in_use + capacity - share.quota), account, share)
+        if share.bytes_in_use + capacity > share.quota:
+            raise self.refusal(capacity, share)
+
     def _make_room(self, capacity: int, account: Account) -> None:
         if capacity > self.available:
-            self._reclaim(capacity - self.available, account)
+            self._reclaim(capacity - self.available, account, None)
         if capacity > self.available:
-            raise self.refusal(capacity)
+            raise self.refusal(capacity, account.share)
         self._shrink_to(min(self.available - capacity, max(self._recent_peak, _IDLE_ALLOWANCE)))
 
     def _allocate(self, capacity: int, account: Account) -> Buffer:
@@ -174,7 +210,7 @@ class Pool:
             return Buffer(self.backend, capacity)
         except MemoryError:
             # Another process may hold part of the device, so the limit was not what ran out.
-            self._reclaim(capacity, account)
+            self._reclaim(capacity, account, None)
             self._shrink_to(0)
         try:
             return Buffer(self.backend, capacity)
@@ -203,4 +239,4 @@ class ScratchSpace:
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         for buffer in self._buffers:
-            self._pool.release(buffer, self._account)
+            self._pool.release(buffer)

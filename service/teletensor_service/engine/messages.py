@@ -6,8 +6,32 @@ from typing import Any, NamedTuple, TypeAlias
 from teletensor_proto.wire import Bytes, Instruction, Query
 
 
+class Terms(NamedTuple):
+    """What a tenant may use of the device from now on."""
+
+    tenant: str
+    quota: int | None
+    weight: float
+
+
 class Open(NamedTuple):
     session: str
+    tenant: str
+
+
+# (BORROW, (id,), (), {"device": ..., "loan": Loan}, None) makes a tensor on another session's buffer.
+BORROW = "open"
+
+
+class Loan(NamedTuple):
+    """A tensor that is contiguous, fills its buffer and is not pending. No client can send one, as msgpack cannot."""
+
+    session: str
+    tensor_id: int
+    # The borrower keeps the buffer for the lender's tenant, and is charged for it. Otherwise it may only read.
+    keeps: bool = False
+    # Instead of all that, the new tensor is to hold this error.
+    error: dict[str, Any] | None = None
 
 
 class Job(NamedTuple):
@@ -45,10 +69,10 @@ class Close(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Ask for the device's counters."""
+    """Answered once the messages before it have been taken."""
 
 
-Message: TypeAlias = Open | Job | Mark | Lapse | Close | Report
+Message: TypeAlias = Terms | Open | Job | Mark | Lapse | Close | Report
 
 
 class Outcome(NamedTuple):

@@ -7,13 +7,14 @@ element that it refers to, as if it shared none, so the charge never depends on 
 import contextlib
 import itertools
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from teletensor_proto import dtypes, objects
-from teletensor_proto.errors import DTypeError, OutOfMemoryError
+from teletensor_proto.errors import DTypeError, OutOfMemoryError, TooLargeError
 from teletensor_proto.hostdata import HostArray, bytes_of, cast
 from teletensor_proto.layout import Spec, dense
 from teletensor_proto.objects import HostTensor
@@ -53,7 +54,18 @@ def _new_buffer(table: HandleTable, spec: Spec) -> Iterator[Buffer]:
         raise
 
 
+def _timed(table: HandleTable, values: Iterable[Any]) -> Iterator[Any]:
+    """No rule can tell how long strings are, so an op on them is stopped instead of being refused."""
+    seconds, now = table.limits.op_seconds, time.monotonic
+    deadline = now() + seconds
+    for value in values:
+        if now() > deadline:
+            raise TooLargeError(f"was stopped after {seconds:g} seconds, the limit for one op (--max-op-seconds)")
+        yield value
+
+
 def _store(table: HandleTable, buffer: Buffer, spec: Spec, values: Iterable[Any]) -> None:
+    values = _timed(table, values)
     if not dtypes.is_object(spec.dtype):
         exact = spec.dtype if spec.dtype.kind in "biu" else dtypes.promote(spec.dtype, dtypes.FLOAT64)
         remaining = iter(values)
@@ -66,9 +78,9 @@ def _store(table: HandleTable, buffer: Buffer, spec: Spec, values: Iterable[Any]
         slots[position] = value
         uncharged += sys.getsizeof(value)
         if uncharged > _STEP:
-            table.pool.charge(buffer, uncharged, table.account)
+            table.pool.charge(buffer, uncharged)
             uncharged = 0
-    table.pool.charge(buffer, uncharged, table.account)
+    table.pool.charge(buffer, uncharged)
 
 
 def produce(table: HandleTable, call: Call, operands: Sequence[Operand]) -> Storage:
@@ -81,7 +93,7 @@ def produce(table: HandleTable, call: Call, operands: Sequence[Operand]) -> Stor
     return Storage(buffer)
 
 
-def _make_own(table: HandleTable, target: Handle) -> None:
+def make_own(table: HandleTable, target: Handle) -> None:
     shared, spec = target.buffer, target.spec
     if shared.owners > 1:
         everything = dense((shared.nbytes // spec.dtype.itemsize,), spec.dtype, spec.device)
@@ -116,13 +128,13 @@ def write(table: HandleTable, target: Handle, value: Handle, indices: Sequence[O
             lengths = target.spec.shape[axis : axis + len(positions)]
             places = np.unique(np.ravel_multi_index(tuple(positions), lengths, mode="wrap"))
             distinct = key_of(np.unravel_index(places, lengths), axis)
-        _make_own(table, target)
+        make_own(table, target)
         table.account.kernels += 1
         array = target.array()
         before = array[distinct].copy()
         array[key] = value.array()
         try:
-            table.pool.charge(target.buffer, _size_of(array[distinct]) - _size_of(before), table.account)
+            table.pool.charge(target.buffer, _size_of(array[distinct]) - _size_of(before))
         except OutOfMemoryError:
             array[distinct] = before
             raise
@@ -143,8 +155,7 @@ def pack(table: HandleTable, sources: Sequence[Handle]) -> Handle:
     for source in sources:
         for element in objects.encoded(source.array(), source.spec.dtype):
             length += len(element)
-            if length > table.pool.limit:
-                raise table.pool.refusal(length)
+            table.require_possible(length)
     spec = dense((length,), dtypes.UINT8, table.pool.backend.device)
     with _new_buffer(table, spec) as buffer:
         pending, stored = bytearray(), 0

@@ -7,6 +7,8 @@ Invariants:
 """
 
 import functools
+import math
+import time
 from collections.abc import Callable
 
 from teletensor_proto.layout import Spec
@@ -23,7 +25,6 @@ from .storage import Handle, HandleTable, Operand, Storage
 MAX_OPS = 64
 MAX_NODES = 192
 MAX_INPUTS = 21
-_CACHED_PLANS = 1024
 # An op with less work than this is no reason to close a run that it does not depend on.
 _SMALL_WORK = 1 << 16
 
@@ -31,13 +32,14 @@ _SMALL_WORK = 1 << 16
 class Plans:
     """A device's plans, by structure."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.fused: Callable[[Graph], Plan] = functools.lru_cache(_CACHED_PLANS)(backend.plan)
-        self._direct = functools.lru_cache(_CACHED_PLANS)(backend.direct)
+    def __init__(self, backend: Backend, most: int) -> None:
+        self._most = most
+        self.fused: Callable[[Graph], Plan] = functools.lru_cache(most)(backend.plan)
+        self._direct = functools.lru_cache(most)(backend.direct)
         self.direct_by_call: dict[Call, Callable[..., object]] = {}
 
     def direct(self, call: Call, arrays: list[Array]) -> Callable[..., object]:
-        if len(self.direct_by_call) >= _CACHED_PLANS:
+        if len(self.direct_by_call) >= self._most:
             self.direct_by_call.clear()
         function = self._direct(single_op_graph(call, [array.dtype for array in arrays]))
         self.direct_by_call[call] = function
@@ -50,6 +52,12 @@ class Planner:
         self._plans = plans
         self.fuse_from = max(table.pool.backend.fuse_from, 1)
         self.run: Run | None = None
+        # Keeps a run of short ops from becoming one long kernel while other tenants wait.
+        self.most_seconds = math.inf
+        # Estimates take all elementwise ops alike, so the last run says how fast this session's are.
+        self._work_per_second = table.pool.backend.work_per_second
+        # Spent on runs so far. It counts for their ops, and not for the op that happened to close them.
+        self.seconds = 0.0
 
     def admits(self, run: Run, call: Call, operands: list[Operand]) -> bool:
         """Can this op join the open run, or be executed while the run stays open?"""
@@ -61,8 +69,13 @@ class Planner:
         if call.effect is Effect.ASSIGN:
             return self._can_assign(run, *operands)
         if call.effect is Effect.ELEMENTWISE and call.outputs[0].size >= self.fuse_from:
-            return self._can_extend(run, call.outputs[0], bool(pending))
+            return not self._grows_too_long(run, call) and self._can_extend(run, call.outputs[0], bool(pending))
         return call.effect is Effect.REDUCE if pending else call.work < _SMALL_WORK
+
+    def _grows_too_long(self, run: Run, call: Call) -> bool:
+        """An op that is long by itself still fuses: it may need to in order to fit, and nobody would gain much."""
+        is_short = call.work <= self.most_seconds * self._table.pool.backend.work_per_second
+        return is_short and run.work + call.work > self.most_seconds * self._work_per_second
 
     def _can_extend(self, run: Run, result: Spec, depends_on_run: bool) -> bool:
         full = len(run.results) >= MAX_OPS or len(run.nodes) >= MAX_NODES or len(run.inputs) > MAX_INPUTS
@@ -70,7 +83,7 @@ class Planner:
             return False
         # One op at a time frees its inputs as it goes, so unrelated ops share a run only while there is room.
         needed = result.nbytes + sum(each.spec.nbytes for each in run.live_results())
-        return depends_on_run or needed <= self._table.pool.available
+        return depends_on_run or needed <= self._table.available
 
     def _can_assign(self, run: Run, target: Operand, value: Operand) -> bool:
         if not (isinstance(target, Handle) and isinstance(value, Handle)):
@@ -122,10 +135,17 @@ class Planner:
             self._release(run)
 
     def _finish(self, run: Run) -> None:
+        started = time.monotonic()
         try:
             Launch(self._table, run).execute(self._plans.fused)
         finally:
             self._release(run)
+        seconds = time.monotonic() - started
+        if run.results:
+            self.seconds += seconds
+            self._work_per_second = min(run.work / max(seconds, 1e-9), self._table.pool.backend.work_per_second)
+            for result in run.results.values():
+                self._table.account.share.ops[result.origin.op or ""][1] += seconds / len(run.results)
 
     def _release(self, run: Run) -> None:
         for storage in run.results:

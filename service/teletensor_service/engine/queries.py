@@ -1,6 +1,5 @@
 """Answers the question that a job may end with. A marked tensor's error counts as raised here."""
 
-import dataclasses
 from typing import Any
 
 from teletensor_proto import dtypes, wire
@@ -12,6 +11,7 @@ from .messages import Outcome
 from .storage import Handle, HandleTable, inherited_checks
 
 _QUICK_ELEMENTS = 1 << 13
+_COUNTERS = ("bytes_in_use", "peak_bytes", "allocations", "kernels")
 
 
 def _descriptor(tensor_id: int, handle: Handle) -> tuple[Any, ...]:
@@ -45,7 +45,8 @@ def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
                 raise InheritedError(failure)
             return Outcome()
         case (wire.STATS,):
-            return Outcome(result={"handles": len(table.handles), **dataclasses.asdict(table.account)})
+            counters = {name: getattr(table.account, name) for name in _COUNTERS}
+            return Outcome(result={"handles": len(table.handles), **counters})
         case (wire.DESCRIBE, tuple(tensor_ids)):
             handles = [table.find(tensor_id) for tensor_id in tensor_ids]
             require_passed(inherited_checks(handles))

@@ -34,6 +34,7 @@ class Run:
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
+        self.work = 0
         self.nodes: list[Node] = []
         self.leaves: dict[int, Operand] = {}
         self.inputs: dict[tuple[Storage, Spec], int] = {}
@@ -71,6 +72,7 @@ class Run:
         args = tuple(map(self.node_for, operands, call.operand_dtypes))
         result.storage.node = self._append(Node(call.kernel, args, result.spec.dtype))
         self.results[result.storage] = result
+        self.work += call.work
 
     def graph(self, outputs: list[int]) -> tuple[Graph, list[int]]:
         """The part that `outputs` and the reduction need, and which leaves are in it."""

@@ -10,23 +10,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from teletensor_proto.dtypes import UINT8
-from teletensor_proto.errors import ArgumentError, NotFoundError, shown
+from teletensor_proto.errors import ArgumentError, NotFoundError, TooLargeError, shown
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Spec, dense
 
 from ..backends.interface import Array
+from ..limits import Limits
 from .marks import Check, FailedWrites, Failure, InheritedError, Marks, merged
 from .memory import Account, Buffer, Pool, ScratchSpace
+from .shares import Share
 
 
 class Storage:
-    __slots__ = ("bounds", "buffer", "marks", "node", "views")
+    __slots__ = ("bounds", "buffer", "marks", "node", "read_only", "views")
 
     def __init__(self, buffer: Buffer | None = None, marks: Marks | None = None) -> None:
         # There is none while the value is pending in the planner, or if computing it failed.
         self.buffer = buffer
         self.marks = marks
         self.views = 0
+        self.read_only = False
         # The planner's node for this value while it is pending.
         self.node: int | None = None
         # The least and greatest integer that it can hold, where that is known without looking.
@@ -55,7 +58,7 @@ class Handle:
         return self.spec.contiguous and self.spec.nbytes == self.buffer.nbytes
 
     def is_sole_owner(self) -> bool:
-        return self.storage.views == 1 and self.buffer.owners == 1
+        return self.storage.views == 1 and self.buffer.owners == 1 and not self.storage.read_only
 
     def can_become(self, result: Spec) -> bool:
         """If this handle is given up, can an elementwise result be written over it without anybody telling?"""
@@ -64,6 +67,7 @@ class Handle:
             self.storage.views == 1
             and buffer is not None
             and buffer.owners == 1
+            and not self.storage.read_only
             and buffer.nbytes == result.nbytes
             and (spec is result or (spec.contiguous and spec.size == result.size and spec.dtype == result.dtype))
         )
@@ -110,16 +114,39 @@ def require_apart(operands: Sequence[object], written: Iterable[int]) -> None:
 class HandleTable:
     """One session's tensors, and the memory that they hold."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, share: Share, limits: Limits) -> None:
         self.pool = pool
-        self.account = Account()
+        self.limits = limits
+        self.account = Account(share)
         self.handles: dict[int, Handle] = {}
         self.failed_writes = FailedWrites()
         # The first failure since a strict job began.
         self.first_failure: Failure | None = None
+        # Why tensors are missing that there was no room even to mark.
+        self.overflow: Failure | None = None
+
+    @property
+    def available(self) -> float:
+        share = self.account.share
+        return min(self.pool.available, share.quota - share.bytes_in_use)
+
+    def require_possible(self, nbytes: int) -> None:
+        """Refuse what would not fit even if all else were freed."""
+        if nbytes > self.pool.limit or nbytes > self.account.share.quota:
+            raise self.pool.refusal(nbytes, self.account.share)
+
+    def require_walkable(self, operands: Iterable[object]) -> None:
+        """A view of any size may be made and sliced, but not computed with or read."""
+        most = self.limits.view_elements
+        for each in operands:
+            if type(each) is Handle and each.spec.size > most:
+                limit = f"{most:,} (--max-view-elements); take a part of it"
+                raise TooLargeError(f"a view of {each.spec.size:,} elements is over the limit of {limit}")
 
     def find(self, tensor_id: object) -> Handle:
         if type(tensor_id) is not int or tensor_id not in self.handles:
+            if self.overflow and type(tensor_id) is int and tensor_id > 0:
+                raise InheritedError(self.overflow)
             raise NotFoundError(f"there is no tensor {shown(tensor_id)}; it may have been freed")
         return self.handles[tensor_id]
 
@@ -127,13 +154,13 @@ class HandleTable:
         return self.pool.acquire(spec.nbytes, self.account)
 
     def release_buffer(self, buffer: Buffer) -> None:
-        self.pool.release(buffer, self.account)
+        self.pool.release(buffer)
 
     def release(self, handle: Handle) -> None:
         storage = handle.storage
         storage.views -= 1
         if not storage.views and storage.buffer is not None:
-            self.pool.release(storage.buffer, self.account)
+            self.pool.release(storage.buffer)
             storage.buffer = None
 
     def clear(self) -> None:

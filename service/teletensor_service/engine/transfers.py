@@ -1,19 +1,21 @@
 """Moves a session's data on and off the device, a bounded piece at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
-from teletensor_proto.errors import ArgumentError, DTypeError, MalformedError, TooLargeError, shown
+from teletensor_proto.errors import ArgumentError, DTypeError, MalformedError, TooLargeError, error_from_wire, shown
 from teletensor_proto.hostdata import require_byte_count
 from teletensor_proto.layout import Spec, boxes, dense
 from teletensor_proto.ops.params import integers
 from teletensor_proto.wire import CHUNK_BYTES, Bytes
 
+from . import objects
 from .marks import Failure, Marks, Origin, require_passed
+from .messages import Loan
 from .storage import Handle, HandleTable, Storage, inherited_checks
 
 
@@ -85,6 +87,30 @@ def fill(table: HandleTable, handle: Handle, data: Bytes) -> None:
         handle.storage.marks, handle.storage.bounds = None, upload.bounds
 
 
+def borrow(table: HandleTable, loan: Loan, tables: Mapping[str, HandleTable]) -> Handle:
+    if loan.error is not None:
+        raise error_from_wire(loan.error)
+    if loan.session not in tables:
+        raise ArgumentError("the session that held the tensor has ended")
+    source = tables[loan.session].find(loan.tensor_id)
+    handle = Handle(table.share(source), source.spec)
+    handle.storage.read_only = not loan.keeps
+    if loan.keeps and handle.buffer.account.share is table.account.share:
+        table.pool.hand_over(handle.buffer, table.account)
+    elif loan.keeps:
+        # It was opened from another tenant, whose quota must not pay for what this one keeps.
+        try:
+            if dtypes.is_object(handle.spec.dtype):
+                objects.make_own(table, handle)
+            else:
+                with table.writing(handle, replaces=False):
+                    pass
+        except BaseException:
+            table.release(handle)
+            raise
+    return handle
+
+
 def read(table: HandleTable, pieces: Any) -> Bytes:
     """The elements `start` to `stop` of each (id, start, stop), in C order and joined."""
     ranges = []
@@ -93,6 +119,7 @@ def read(table: HandleTable, pieces: Any) -> Bytes:
             raise MalformedError(f"a piece to read is [id, start, stop], not {shown(piece)}")
         ranges.append((table.find(piece[0]), piece[1], piece[2]))
     require_passed(inherited_checks(handle for handle, _, _ in ranges))
+    table.require_walkable(handle for handle, _, _ in ranges)
     for handle, start, stop in ranges:
         _require_numbers(handle.spec.dtype)
         if not 0 <= start <= stop <= handle.spec.size:

@@ -1,6 +1,9 @@
-"""Sessions: leases, sequence numbers and ids, and the route from a session to its device's engine."""
+"""Tenants and their sessions: leases, sequence numbers, ids, published values, and the route to each engine."""
 
+from .leased import LeasedSession
 from .registry import Registry
 from .session import Session
+from .status import Status
+from .tenants import Tenant, Tenants
 
-__all__ = ["Registry", "Session"]
+__all__ = ["LeasedSession", "Registry", "Session", "Status", "Tenant", "Tenants"]

@@ -15,6 +15,8 @@ from teletensor_proto import wire
 from teletensor_proto.errors import FileError, ForbiddenPathError
 from teletensor_proto.files import Disk
 
+# The server's own part of the folder, into which no path leads.
+RESERVED = ".teletensor"
 _MOST_LINKS = 40
 _DEEPEST = 64
 
@@ -39,6 +41,13 @@ class DataDir(Disk):
         self._root = root.resolve()
         # An absolute link that stays inside may spell the folder either way.
         self._spellings = (self._root, root.absolute())
+
+    def to_load(self, path: str) -> "DataDir":
+        """The folder in which to look for a path."""
+        return self
+
+    def to_save(self, path: str) -> "DataDir":
+        return self
 
     def _from_root(self, target: PurePath) -> PurePath:
         for root in self._spellings:
@@ -71,6 +80,8 @@ class DataDir(Disk):
                 if len(folders) == 1:
                     raise _outside()
                 os.close(folders.pop())
+            elif len(folders) == 1 and name.casefold() == RESERVED:
+                raise ForbiddenPathError(f"{RESERVED} is the server's own")
             elif (target := _link_target(name, folders[-1])) is not None:
                 links += 1
                 if links > _MOST_LINKS:

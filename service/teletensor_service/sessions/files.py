@@ -33,10 +33,6 @@ _CALLS_AHEAD = 4
 _THREADS = concurrent.futures.ThreadPoolExecutor(32, "files")
 
 
-def is_file_query(query: wire.Query | None) -> bool:
-    return query is not None and len(query) > 0 and query[0] in (wire.LIST_FILE, wire.LOAD_FILE, wire.SAVE_FILE)
-
-
 class FileQueries:
     """One session's. They run one at a time, in order."""
 
@@ -61,13 +57,13 @@ class FileQueries:
                 raise ForbiddenPathError(f"{wire.SERVER_PATH} paths need a server that was started with --data-dir")
             match query:
                 case (wire.LIST_FILE, str(path)):
-                    with files.reading(self._data_dir, path) as contents:
+                    with files.reading(self._data_dir.to_load(path), path) as contents:
                         data = listing.encode(listing.of(contents))
                     return Outcome(result=listing.digest(data), data=data)
                 case (wire.LOAD_FILE, str(path), bytes(digest), tuple(ids)):
-                    self._load(self._data_dir, path, digest, ids)
+                    self._load(self._data_dir.to_load(path), path, digest, ids)
                 case (wire.SAVE_FILE, str(path), tuple(ids)):
-                    self._save(self._data_dir, path, listing.decode(data), ids)
+                    self._save(self._data_dir.to_save(path), path, listing.decode(data), ids)
                 case _:
                     raise MalformedError(f"unknown query {shown(query)}")
         except NotFoundError:

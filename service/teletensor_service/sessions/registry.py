@@ -1,74 +1,199 @@
 """All of a server's sessions, and the public ids of sessions and tensors.
 
-Every id starts with the server's epoch, so an id from before a restart never names anything new.
+Every id starts with the server's epoch, so an id from before a restart never names anything new. Ids are looked up
+among their tenant's alone, so another tenant's gets the very answer that one gets which never existed.
 """
 
 import asyncio
+import collections
+import contextlib
+import logging
+import math
 import re
 import secrets
-from collections.abc import Sequence
-from pathlib import Path
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from teletensor_proto.errors import NotFoundError, ServerRestartedError, SessionEndedError, shown
+from teletensor_proto.errors import (
+    NotFoundError,
+    ServerRestartedError,
+    SessionEndedError,
+    TeletensorError,
+    TooManyError,
+    UnauthorizedError,
+    UnavailableError,
+    error_from_wire,
+    shown,
+)
 from teletensor_proto.wire import PROTOCOL_VERSION
 
-from ..engine import Engine, Outcome, Report
-from .data_dir import DataDir
+from ..engine import Engine, Terms
+from ..limits import Limits
+from .catalog import Catalog
+from .folders import Folders
+from .leased import LeasedSession
 from .session import Session
+from .store import Store
+from .tenants import Tenant, Tenants
 
-_SESSION_ID = re.compile(r"(?P<epoch>[0-9a-f]{12})-(?:0|[0-9a-f]{24})")
+log = logging.getLogger(__name__)
+
+_SESSION_ID = re.compile(r"(?P<epoch>[0-9a-f]{12})-(?:(?P<leased>[0-9a-f]{24})|0|[0-9a-f]{12})")
 _TENSOR_ID = re.compile(rf"(?P<session>{_SESSION_ID.pattern})-(?P<picker>[sc])(?P<number>[1-9][0-9]{{0,17}})")
+_ENDINGS_REMEMBERED = 4096
+
+
+@dataclass
+class _Sessions:
+    """One tenant's."""
+
+    leased: dict[str, LeasedSession] = field(default_factory=dict)
+    # Holds the tensors of callers that name no session.
+    loose: Session | None = None
+    endings: collections.OrderedDict[str, dict[str, object]] = field(default_factory=collections.OrderedDict)
 
 
 class Registry:
     """Made and used on the event loop."""
 
     def __init__(
-        self, engines: Sequence[Engine], lease_seconds: float, keep_seconds: float, data_dir: Path | None = None
+        self,
+        engines: Sequence[Engine],
+        tenants: Tenants,
+        limits: Limits,
+        lease_seconds: float,
+        keep_seconds: float,
+        folders: Folders | None = None,
     ) -> None:
         self.epoch = secrets.token_hex(6)
         self.engines = engines
-        self.accepting = True
+        self.tenants = tenants
+        self.limits = limits
+        self.catalog = Catalog(self._new_holder, Store(folders) if folders else None, limits.published)
+        self.draining = False
+        self._requests = 0
+        self._requested_at = -math.inf
         self._lease_seconds = lease_seconds
         self._keep_seconds = max(keep_seconds, lease_seconds)
-        self._data_dir = None if data_dir is None else DataDir(data_dir)
-        self._leased: dict[str, Session] = {}
-        # Holds the tensors of callers that name no session. It has no lease.
-        self.shared = Session(f"{self.epoch}-0", engines)
+        self._folders = folders
+        self._by_tenant: collections.defaultdict[Tenant, _Sessions] = collections.defaultdict(_Sessions)
+        tenants.on_terms, tenants.on_revoked = self._send_terms, self._revoke
+        for tenant in tenants.by_name.values():
+            self._send_terms(tenant)
 
     @property
-    def ready(self) -> bool:
-        return self.accepting and all(engine.alive for engine in self.engines)
+    def state(self) -> str:
+        if not all(engine.alive for engine in self.engines):
+            return "failed"
+        return "draining" if self.draining else "ready" if self.catalog.restored else "starting"
 
-    def open(self) -> Session:
-        session = Session(f"{self.epoch}-{secrets.token_hex(12)}", self.engines, self._data_dir)
-        self._leased[session.id] = session
+    def require_ready(self) -> None:
+        if (state := self.state) != "ready":
+            causes = {"failed": "has a device that has failed", "draining": "is shutting down"}
+            raise UnavailableError(f"the server {causes.get(state, 'is still loading its persisted values')}")
+
+    def _send_terms(self, tenant: Tenant) -> None:
+        for engine in self.engines:
+            engine.send(Terms(tenant.name, tenant.quota, tenant.weight))
+
+    def _new_holder(self, owner: str) -> Session:
+        return Session(f"published-{secrets.token_hex(12)}", self.tenants.named(owner), self.engines)
+
+    def leased(self) -> Iterator[LeasedSession]:
+        for sessions in self._by_tenant.values():
+            yield from (session for session in sessions.leased.values() if session.end_error is None)
+
+    def loose(self, tenant: Tenant) -> Session:
+        sessions = self._by_tenant[tenant]
+        if sessions.loose is None:
+            name = secrets.token_hex(6) if tenant.confined else "0"
+            sessions.loose = Session(f"{self.epoch}-{name}", tenant, self.engines)
+        return sessions.loose
+
+    def open(self, tenant: Tenant) -> LeasedSession:
+        self.require_ready()
+        leased = self._by_tenant[tenant].leased
+        if len(leased) >= self.limits.sessions:
+            quietest = max(leased.values(), key=lambda session: session.silent_seconds)
+            if not quietest.lapsed:
+                raise TooManyError(f"a tenant may have {self.limits.sessions:,} sessions (--max-sessions); close some")
+            reason = "the session expired: it was silent past its lease, and its place was needed"
+            self._end(quietest, SessionEndedError(reason))
+        session_id, data_dir = (
+            f"{self.epoch}-{secrets.token_hex(12)}",
+            self._folders.of(tenant) if self._folders else None,
+        )
+        session = leased[session_id] = LeasedSession(
+            session_id, tenant, self.engines, self.limits, self.catalog, data_dir
+        )
+        log.info("session opened", extra={"fields": {"tenant": tenant.name, "session": session_id}})
         return session
 
-    def find(self, session_id: str) -> Session:
+    def find(self, tenant: Tenant, session_id: str) -> LeasedSession:
         """The leased session with this id. Asking counts as hearing from its client."""
-        session = self._leased.get(session_id)
-        if session is not None:
+        sessions = self._by_tenant[tenant]
+        if (session := sessions.leased.get(session_id)) is not None:
             session.renew()
             return session
+        if session_id in sessions.endings:
+            raise error_from_wire(sessions.endings[session_id])
         match = _SESSION_ID.fullmatch(session_id)
-        if match is None or session_id == self.shared.id:
-            raise NotFoundError(f"there is no session {shown(session_id)}")
-        if match["epoch"] != self.epoch:
+        if match and match["epoch"] != self.epoch:
             raise ServerRestartedError("the server has restarted since then, and its tensors are gone")
-        raise SessionEndedError("the session was closed or has expired, and its tensors are gone")
+        if match and match["leased"]:
+            raise SessionEndedError("the session was closed or has expired, and its tensors are gone")
+        raise NotFoundError(f"there is no session {shown(session_id)}")
 
-    def close(self, session_id: str) -> None:
-        self.find(session_id).end("the session was closed")
-        del self._leased[session_id]
+    def close(self, tenant: Tenant, session_id: str) -> None:
+        self._end(self.find(tenant, session_id), SessionEndedError("the session was closed, and its tensors are gone"))
+
+    def _end(self, session: LeasedSession, reason: TeletensorError) -> None:
+        session.end(reason)
+        sessions, ending = self._by_tenant[session.tenant], session.end_error or {}
+        del sessions.leased[session.id]
+        sessions.endings[session.id] = ending
+        if len(sessions.endings) > _ENDINGS_REMEMBERED:
+            sessions.endings.popitem(last=False)
+        fields = {"tenant": session.tenant.name, "session": session.id, "reason": ending["message"]}
+        log.info("session ended", extra={"fields": fields})
+
+    def _end_all(self, sessions: _Sessions, reason: TeletensorError) -> None:
+        for session in sessions.leased.values():
+            session.end(reason)
+        if sessions.loose is not None:
+            sessions.loose.end(reason)
+
+    def _revoke(self, tenant: Tenant) -> None:
+        reason = UnauthorizedError("the token has been revoked, and its tensors are gone")
+        self._end_all(self._by_tenant.pop(tenant, _Sessions()), reason)
 
     def close_all(self) -> None:
-        self.accepting = False
-        for session in (self.shared, *self._leased.values()):
-            session.end("the server has shut down or restarted, and its tensors are gone")
+        self.draining = True
+        reason = ServerRestartedError("the server has shut down or restarted, and its tensors are gone")
+        for sessions in self._by_tenant.values():
+            self._end_all(sessions, reason)
+        self.catalog.close(reason)
 
-    def describe(self, session: Session) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around a request that a shutdown should wait for."""
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._requested_at = time.monotonic()
+
+    def quiet_seconds(self) -> float:
+        """For how long there has been no work. A client that is in the middle of something pauses only briefly."""
+        if self._requests or self.catalog.changes or any(session.unfinished for session in self.leased()):
+            return 0.0
+        moments = (max(session.worked_at, self._requested_at) for session in self.leased())
+        return time.monotonic() - max(moments, default=-math.inf)
+
+    def describe(self, session: LeasedSession) -> dict[str, Any]:
         return {
             "id": session.id,
             "epoch": self.epoch,
@@ -76,41 +201,40 @@ class Registry:
             "lease_seconds": self._lease_seconds,
             "devices": session.devices,
             "work_per_second": min(engine.work_per_second for engine in self.engines),
+            "max_batch_ops": self.limits.batch_ops,
+            "bytes_received": session.bytes_received,
         }
 
     def public_id(self, session: Session, tensor_id: int) -> str:
         return f"{session.id}-{'s' if tensor_id < 0 else 'c'}{abs(tensor_id)}"
 
-    def locate(self, public_id: str) -> tuple[Session, int]:
+    def locate(self, tenant: Tenant, public_id: str) -> tuple[Session, int]:
         """The session that a tensor would be in, and its id there."""
         match = _TENSOR_ID.fullmatch(public_id)
         if match is None:
             raise NotFoundError(f"there is no tensor {shown(public_id)}")
-        session = self.shared if match["session"] == self.shared.id else self.find(match["session"])
+        session: Session
+        if match["leased"] or match["epoch"] != self.epoch:
+            session = self.find(tenant, match["session"])
+        elif (session := self.loose(tenant)).id != match["session"]:
+            raise NotFoundError(f"there is no tensor {shown(public_id)}; it may have been freed")
         return session, int(match["number"]) * (-1 if match["picker"] == "s" else 1)
 
-    async def report(self) -> dict[str, Any]:
-        loop = asyncio.get_running_loop()
-        outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
-        devices = []
-        for engine in self.engines:
-            engine.send(Report(), lambda outcome: loop.call_soon_threadsafe(outcomes.put_nowait, outcome))
-            devices.append((await outcomes.get()).result)
-        sessions = sum(session.end_reason is None for session in self._leased.values())
-        return {"sessions": sessions, "devices": devices}
-
-    async def watch_leases(self) -> None:
-        tick = min(self._lease_seconds / 8, 1.0)
+    async def watch(self) -> None:
+        tick = min(self._lease_seconds / 8, 0.5)
         while True:
             await asyncio.sleep(tick)
+            self.tenants.refresh()
             self.pass_time(tick)
 
     def pass_time(self, seconds: float) -> None:
         """Silence is counted in ticks and not by the clock, so a server that was paused expires nobody."""
-        for session in list(self._leased.values()):
-            session.silent_seconds = 0.0 if session.busy else session.silent_seconds + seconds
-            if session.silent_seconds > self._keep_seconds:
-                session.end(f"the session expired after {self._keep_seconds:g} seconds of silence")
-                del self._leased[session.id]
+        for session in [each for sessions in self._by_tenant.values() for each in sessions.leased.values()]:
+            session.silent_seconds = 0.0 if session.unfinished else session.silent_seconds + seconds
+            if session.end_error is not None or session.silent_seconds > self._keep_seconds:
+                reason = (
+                    f"the session expired after {self._keep_seconds:g} seconds of silence, and its tensors are gone"
+                )
+                self._end(session, SessionEndedError(reason))
             elif session.silent_seconds > self._lease_seconds and not session.lapsed:
                 session.lapse()

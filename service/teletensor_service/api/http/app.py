@@ -1,55 +1,35 @@
-"""Puts the routes together, and answers the probes."""
+"""Puts the routes together behind the entrance."""
 
 from importlib import metadata
-from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import Depends, FastAPI
 
-from teletensor_proto.errors import UnavailableError
+from ..service import Service
+from . import op_routes, openapi, problems, published_routes, server_routes, session_routes, tensor_routes
+from .browsers import BrowserGuard
+from .dependencies import refuse_unknown_query
+from .entrance import Entrance
 
-from ...sessions import Registry
-from ..calls import TensorCalls
-from . import models, op_routes, openapi, problems, session_routes, tensor_routes
-from .dependencies import calls_of, refuse_unknown_query
-
-_router = APIRouter(tags=["server"])
+ROUTERS = (session_routes.router, tensor_routes.router, op_routes.router, published_routes.router, server_routes.router)
 
 
-@_router.get("/healthz")
-async def health() -> models.Status:
-    """Whether the process answers."""
-    return models.Status(status="ok")
-
-
-@_router.get("/readyz")
-async def readiness(request: Request) -> models.Status:
-    """Whether the server takes work; 503 if not."""
-    if not calls_of(request).registry.ready:
-        raise UnavailableError("the server is not taking work")
-    return models.Status(status="ready")
-
-
-@_router.get("/v1/stats", response_model=models.Stats)
-async def stats(request: Request) -> dict[str, Any]:
-    """Memory and handles on each device."""
-    return await calls_of(request).registry.report()
-
-
-def create_app(registry: Registry) -> FastAPI:
+def create_app(service: Service, guard: BrowserGuard) -> FastAPI:
     app = FastAPI(
         title="teletensor",
         summary="Create tensors on the server, run ops on them, read them and free them.",
         version=metadata.version("teletensor"),
         responses=openapi.PROBLEMS,
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
         # curl shows a redirect as silence.
         redirect_slashes=False,
         dependencies=[Depends(refuse_unknown_query)],
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.calls = TensorCalls(registry)
-    for router in (session_routes.router, tensor_routes.router, op_routes.router, _router):
+    app.state.service = service
+    for router in ROUTERS:
         app.include_router(router)
+    app.add_middleware(Entrance, service=service, guard=guard)
     problems.install(app)
-    openapi.add_request_schemas(app)
+    openapi.complete(app, service.registry.tenants.checks_tokens)
     return app

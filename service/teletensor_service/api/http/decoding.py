@@ -20,6 +20,7 @@ from teletensor_proto.errors import (
     MalformedError,
     MediaTypeError,
     TooLargeError,
+    TooManyError,
     shown,
 )
 from teletensor_proto.hostdata import HostArray
@@ -30,14 +31,16 @@ from teletensor_proto.ops.params import integers
 
 from ..calls import TensorRef
 from . import models
+from .dependencies import calls_of
+from .nesting import is_deeper
 
 JSON = "application/json"
 MSGPACK = "application/msgpack"
 NPY = "application/x-npy"
 RAW = "application/octet-stream"
 
-# Parsed, a document takes about ten times its size. Bulk data has formats that stream and need no limit.
-MAX_DOCUMENT_BYTES = 64 << 20
+# Of the largest size, for one tenant. Bulk data has formats that stream and need no limit.
+_BODIES_AT_ONCE = 4
 # Larger documents are decoded in a thread, so that the event loop stays free.
 _INLINE_BYTES = 1 << 16
 
@@ -73,31 +76,46 @@ async def read_document(request: Request, model: type[Document], convert: Callab
     media_type = media_type_of(request)
     if media_type not in (JSON, MSGPACK):
         raise MediaTypeError(f"cannot read Content-Type {shown(media_type)} here; send {JSON} or {MSGPACK}")
-    too_large = TooLargeError(f"the body is over the limit of {MAX_DOCUMENT_BYTES} bytes; send large tensors as {NPY}")
-    if int(request.headers.get("content-length", 0)) > MAX_DOCUMENT_BYTES:
+    calls = calls_of(request)
+    limits, tenant = calls.registry.limits, calls.tenant
+    too_large = TooLargeError(
+        f"the body is over the limit of {limits.request_bytes} bytes (--max-request-bytes); send large tensors as {NPY}"
+    )
+    if int(request.headers.get("content-length", 0)) > limits.request_bytes:
         raise too_large
     body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_DOCUMENT_BYTES:
-            raise too_large
 
     def decode() -> Decoded:
-        value = _parse_json(body) if media_type == JSON else wire.unpack(memoryview(body))
+        value = _parse_json(body, limits.json_depth) if media_type == JSON else wire.unpack(memoryview(body))
         return convert(_validated(value, model))
 
-    # Even a short dim can take a while to parse.
-    return decode() if len(body) <= _INLINE_BYTES and not _DIM.search(body) else await asyncio.to_thread(decode)
+    try:
+        async for piece in request.stream():
+            body += piece
+            tenant.buffered_bytes += len(piece)
+            if len(body) > limits.request_bytes:
+                raise too_large
+            if len(body) > _INLINE_BYTES and tenant.buffered_bytes > _BODIES_AT_ONCE * limits.request_bytes:
+                raise TooManyError("the tenant has too many large bodies on their way; send them one after another")
+        # Even a short dim can take a while to parse.
+        if len(body) <= _INLINE_BYTES and not _DIM.search(body):
+            return decode()
+        return await asyncio.get_running_loop().run_in_executor(tenant.decoder, decode)
+    finally:
+        tenant.buffered_bytes -= len(body)
 
 
 _unique_keys = unique_keys(lambda key: MalformedError(f"the JSON has the key {shown(key)} twice in one object"))
 
 
-def _parse_json(body: bytearray) -> Any:
+def _parse_json(body: bytearray, deepest: int) -> Any:
     if not body.strip():
         return {}
     if body.startswith(np.lib.format.MAGIC_PREFIX):
         raise MediaTypeError(f"the body is a .npy file; send it with --data-binary and 'Content-Type: {NPY}'")
+    too_deep = TooLargeError(f"the JSON is nested too deeply: the limit is {deepest} levels (--max-json-depth)")
+    if is_deeper(body, deepest):
+        raise too_deep
     # The C parser holds the GIL throughout, unless it has Python code to call.
     hooks: dict[str, Any] = {}
     if len(body) > 16 * _INLINE_BYTES:
@@ -105,7 +123,7 @@ def _parse_json(body: bytearray) -> Any:
     try:
         return json.loads(body, object_pairs_hook=_unique_keys, **hooks)
     except RecursionError:
-        raise TooLargeError("the JSON is nested too deeply") from None
+        raise too_deep from None
     except MalformedError:
         raise
     except ValueError as error:

@@ -8,6 +8,7 @@ from teletensor_proto import wire
 from teletensor_proto.errors import ArgumentError, shown
 
 from ..calls import TensorCalls
+from ..service import Service
 
 SessionId = Annotated[
     str | None,
@@ -16,8 +17,13 @@ SessionId = Annotated[
 
 
 def calls_of(request: Request) -> TensorCalls:
-    calls: TensorCalls = request.app.state.calls
+    calls: TensorCalls = request.state.calls
     return calls
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
 
 
 async def refuse_unknown_query(request: Request) -> None:

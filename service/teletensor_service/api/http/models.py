@@ -63,6 +63,8 @@ class OpRequest(Request):
 
 class RunInput(InlineTensor):
     tensor: StrictStr | None = Field(None, description="The id of a stored tensor, instead of data.")
+    published: StrictStr | None = Field(None, description="The name of a published value, instead of data.")
+    key: StrictStr | None = Field(None, description="Which tensor of a published dict; nested keys are joined by dots.")
 
 
 class RunStep(Request):
@@ -88,6 +90,15 @@ class RunRequest(Request):
     outputs: list[StrictStr]
 
 
+class PublishRequest(Request):
+    model_config = _examples({"name": "weights", "tensor": EXAMPLE_TENSOR})
+    name: StrictStr
+    tensor: StrictStr | None = Field(None, description="The id of a stored tensor.")
+    tensors: dict[str, StrictStr] | None = Field(None, description="Ids by key, instead of one tensor.")
+    shared: StrictBool = Field(False, description="Whether every tenant may open it.")
+    persist: StrictBool = Field(False, description="Whether it is kept in the data folder, and outlasts the server.")
+
+
 class SessionRequest(Request):
     model_config = _examples({})
     protocol_version: StrictInt | None = Field(None, description="Sent by clients that use the batched stream.")
@@ -103,6 +114,19 @@ class Tensor(BaseModel):
 
 class TensorList(BaseModel):
     tensors: list[Tensor]
+
+
+class Published(BaseModel):
+    name: str
+    owner: str = Field(description="The tenant that published it.")
+    shared: bool
+    persist: bool
+    tensors: int
+    nbytes: int
+
+
+class PublishedList(BaseModel):
+    published: list[Published]
 
 
 class TensorData(BaseModel):
@@ -149,6 +173,8 @@ class Session(BaseModel):
             "lease_seconds": 60,
             "devices": ["cpu"],
             "work_per_second": 2e9,
+            "max_batch_ops": 65536,
+            "bytes_received": 0,
         }
     )
     id: str
@@ -157,6 +183,8 @@ class Session(BaseModel):
     lease_seconds: float
     devices: list[str] = Field(description="New tensors go to the first, unless another is named.")
     work_per_second: float = Field(description="Roughly the slowest device's elementwise steps a second.")
+    max_batch_ops: int = Field(description="The most instructions that one batch of the stream may have.")
+    bytes_received: int = Field(description="Of the stream. While it grows, a connection is slow and not dead.")
 
 
 class DeviceStats(BaseModel):

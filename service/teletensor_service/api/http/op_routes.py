@@ -7,12 +7,11 @@ from fastapi import APIRouter, Request, Response
 
 from teletensor_proto.dtypes import Scalar
 from teletensor_proto.errors import ArgumentError, TeletensorError, shown
-from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops import OPS, Op
 from teletensor_proto.ops.params import REQUIRED
 
 from ..calls import TensorRef
-from ..program import Step, run_program
+from ..program import Input, PublishedRef, Step, run_program
 from . import decoding, encoding, models, openapi
 from .decoding import JSON, MSGPACK
 from .dependencies import SessionId, calls_of
@@ -57,8 +56,14 @@ async def run_op(request: Request, session_id: SessionId = None) -> dict[str, An
     return {"outputs": [descriptor._asdict() for descriptor in outputs]}
 
 
-def _input_from(name: str, value: models.RunInput) -> HostTensor | TensorRef:
+def _input_from(name: str, value: models.RunInput) -> Input:
     try:
+        if value.published is not None:
+            if not value.model_fields_set <= {"published", "key"}:
+                raise ArgumentError("an input that names a published value takes no other field than key")
+            return PublishedRef(value.published, value.key)
+        if value.key is not None:
+            raise ArgumentError("key is for an input that names a published value")
         if value.tensor is None:
             return decoding.values_from(value)
         if value.model_fields_set != {"tensor"}:
@@ -79,7 +84,7 @@ def _step_from(number: int, step: models.RunStep) -> Step:
 
 def _program_from(
     document: models.RunRequest,
-) -> tuple[dict[str, HostTensor | TensorRef], list[Step], list[str]]:
+) -> tuple[dict[str, Input], list[Step], list[str]]:
     inputs = {name: _input_from(name, value) for name, value in document.inputs.items()}
     steps = [_step_from(number, step) for number, step in enumerate(document.ops)]
     return inputs, steps, document.outputs

@@ -14,6 +14,7 @@ _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _UNROUTED_MODELS = (
     models.CreateRequest,
     models.OpRequest,
+    models.PublishRequest,
     models.RunRequest,
     models.SessionRequest,
     models.Problem,
@@ -42,13 +43,16 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def add_request_schemas(app: FastAPI) -> None:
+def complete(app: FastAPI, needs_token: bool) -> None:
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
         document = generate()
         _, schemas = models_json_schema([(model, "validation") for model in _UNROUTED_MODELS], ref_template=_REFERENCE)
         document["components"]["schemas"].update(schemas["$defs"])
+        if needs_token:
+            document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"token": []}]
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]

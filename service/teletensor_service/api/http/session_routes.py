@@ -1,6 +1,5 @@
 """`/v1/sessions`: leases, and the batched stream that the Python client uses."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from fastapi.responses import StreamingResponse
 from teletensor_proto import wire
 from teletensor_proto.errors import TooLargeError
 
+from ..pulses import Replies
 from . import decoding, models, openapi
 from .dependencies import calls_of
 
@@ -27,21 +27,22 @@ async def open_session(request: Request) -> dict[str, Any]:
     version = await decoding.read_document(request, models.SessionRequest, lambda body: body.protocol_version)
     if version is not None:
         wire.require_version(version, wire.PROTOCOL_VERSION)
-    registry = calls_of(request).registry
-    return registry.describe(registry.open())
+    calls = calls_of(request)
+    return calls.registry.describe(calls.registry.open(calls.tenant))
 
 
 @router.get("/{session_id}", response_model=models.Session)
 async def renew_session(request: Request, session_id: str) -> dict[str, Any]:
     """Renew a session's lease. Every call in a session does so too."""
-    registry = calls_of(request).registry
-    return registry.describe(registry.find(session_id))
+    calls = calls_of(request)
+    return calls.registry.describe(calls.registry.find(calls.tenant, session_id))
 
 
 @router.delete("/{session_id}", status_code=204)
 async def close_session(request: Request, session_id: str) -> None:
     """End a session, drop its queued work and free its tensors."""
-    calls_of(request).registry.close(session_id)
+    calls = calls_of(request)
+    calls.registry.close(calls.tenant, session_id)
 
 
 @router.post(
@@ -52,23 +53,35 @@ async def close_session(request: Request, session_id: str) -> None:
 )
 async def exchange(request: Request, session_id: str) -> Response:
     """Run framed batches of instructions, and answer each with a framed reply."""
-    session = calls_of(request).registry.find(session_id)
-    replies: asyncio.Queue[wire.Reply] = asyncio.Queue()
+    calls = calls_of(request)
+    session = calls.registry.find(calls.tenant, session_id)
+    replies = Replies(wire.PULSE_HEADER in request.headers)
     splitter = wire.FrameSplitter()
     count = 0
     async for piece in request.stream():
         session.renew()
+        session.bytes_received += len(piece)
         for frame in splitter.feed(piece):
             count += 1
             if count > wire.WINDOW:
                 raise TooLargeError(f"one request carries at most {wire.WINDOW} batches")
-            session.receive(wire.decode_batch(frame), replies.put_nowait)
+            session.receive(wire.decode_batch(frame), replies.deliver)
     splitter.finish()
 
-    async def frames() -> AsyncIterator[bytes]:
-        for _ in range(count):
-            yield b"".join(wire.encode(await replies.get()))
+    if not count:
+        return Response(media_type=wire.FRAMES_MEDIA_TYPE)
+    first = await replies.next()
+    if count == 1 and first is not wire.PULSE:
+        return Response(b"".join(wire.encode(first)), media_type=wire.FRAMES_MEDIA_TYPE)
 
-    if count == 1:
-        return Response(b"".join(wire.encode(await replies.get())), media_type=wire.FRAMES_MEDIA_TYPE)
-    return StreamingResponse(frames(), media_type=wire.FRAMES_MEDIA_TYPE)
+    async def frames(reply: wire.Reply, left: int) -> AsyncIterator[bytes]:
+        while True:
+            yield b"".join(wire.encode(reply))
+            left -= reply is not wire.PULSE
+            if not left:
+                return
+            reply = await replies.next()
+
+    # Or nginx would hold pulses back until it had a buffer full of them.
+    headers = {"x-accel-buffering": "no"}
+    return StreamingResponse(frames(first, count), headers=headers, media_type=wire.FRAMES_MEDIA_TYPE)

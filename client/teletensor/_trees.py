@@ -1,0 +1,51 @@
+"""Takes a tensor, or a dict that may be nested, apart into its tensors and their arrangement."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from teletensor_proto.errors import DTypeError, TooLargeError, shown
+from teletensor_proto.files.entries import ALONE, NAME_WHEN_ALONE, TENSOR, Tree, require_few
+
+from ._tensor import Tensor
+
+_DEEPEST = 32
+
+
+def _tree_of(value: object, path: tuple[object, ...], tensors: dict[str, Tensor]) -> Tree:
+    """Each tensor on the way is added to `tensors`, under its dotted path."""
+    name = ".".join(map(str, path))
+    if len(path) > _DEEPEST:
+        raise TooLargeError(f"the value is nested more than {_DEEPEST} deep, or contains itself")
+    if isinstance(value, Tensor):
+        require_few(len(tensors) + 1)
+        while name in tensors:
+            name += "#"
+        tensors[name] = value
+        return [TENSOR, len(tensors) - 1]
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str | int):
+                raise DTypeError(f"a name is a string or an integer, not {shown(key)}")
+        return ["dict", *(part for key in value for part in (key, _tree_of(value[key], (*path, key), tensors)))]
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return [kind, *(_tree_of(item, (*path, at), tensors) for at, item in enumerate(value))]
+    if isinstance(value, np.floating | np.integer | np.bool_):
+        return value.item()
+    if not isinstance(value, str | int | float | None):
+        raise DTypeError(f"{shown(name)} is a {type(value).__name__}, and no tensor, number or string; use tt.asarray")
+    return value
+
+
+def arranged(value: object) -> tuple[Tree, dict[str, Tensor]]:
+    """The tree, or None for a flat dict; and the tensors by name."""
+    if isinstance(value, Tensor):
+        return ALONE, {NAME_WHEN_ALONE: value}
+    if not isinstance(value, Mapping):
+        advice = "; save its state_dict()" if hasattr(value, "state_dict") else ""
+        raise DTypeError(f"takes a tensor or a dict, not a {type(value).__name__}{advice}")
+    tensors: dict[str, Tensor] = {}
+    tree = _tree_of(value, (), tensors)
+    is_flat = all(isinstance(name, str) and isinstance(item, Tensor) for name, item in value.items())
+    return None if is_flat else tree, tensors

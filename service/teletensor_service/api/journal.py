@@ -1,0 +1,64 @@
+"""Gives each request an id, a line in the log and a place in the counters, the same for both protocols.
+
+Nothing that a caller wrote goes into either, but for a request id of a harmless form. So a token that was put in the
+wrong place does not, and labels are few.
+"""
+
+import bisect
+import collections
+import logging
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .. import logs
+
+log = logging.getLogger(__name__)
+
+REQUEST_ID_HEADER = "x-request-id"
+BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+
+
+class Kind(NamedTuple):
+    protocol: str
+    route: str
+    # None for a caller that was not let in, or did not have to be.
+    tenant: str | None
+
+
+@dataclass
+class Tally:
+    by_code: collections.Counter[str] = field(default_factory=collections.Counter)
+    by_bucket: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
+    seconds: float = 0.0
+
+
+class Entry:
+    """One request, from its start."""
+
+    def __init__(self, offered_id: str | None) -> None:
+        self.id = offered_id if offered_id and _REQUEST_ID.fullmatch(offered_id) else secrets.token_hex(8)
+        self.started = time.monotonic()
+        self.tenant: str | None = None
+        self.code = "ok"
+        logs.request_id.set(self.id)
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.tallies: collections.defaultdict[Kind, Tally] = collections.defaultdict(Tally)
+
+    def record(self, entry: Entry, protocol: str, route: str, routine: bool) -> None:
+        """A `routine` request is one of the many that keep a stream or a monitor going."""
+        seconds = time.monotonic() - entry.started
+        tally = self.tallies[Kind(protocol, route, entry.tenant)]
+        tally.by_code[entry.code] += 1
+        tally.by_bucket[bisect.bisect_left(BUCKET_SECONDS, seconds)] += 1
+        tally.seconds += seconds
+        level = logging.DEBUG if (routine and entry.code == "ok") or entry.code == "too_many" else logging.INFO
+        if log.isEnabledFor(level):
+            fields = {"protocol": protocol, "route": route, "tenant": entry.tenant, "code": entry.code}
+            log.log(level, "request", extra={"fields": {**fields, "ms": round(1000 * seconds, 1)}})

@@ -1,0 +1,96 @@
+"""Prometheus metrics. They are gathered when asked for, since each tenant gets its own view of them."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from ..sessions import Tenant
+from .journal import BUCKET_SECONDS
+from .service import Service
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def _family(name: str, meaning: str, labels: str, rows: Iterable[tuple[Any, ...]]) -> Metric:
+    """A row is its labels and then its value."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"teletensor_{name}", meaning, labels=labels.split())
+    for *values, number in rows:
+        family.add_metric(values, number)
+    return family
+
+
+class _View(Collector):
+    def __init__(self, service: Service, viewer: Tenant) -> None:
+        self._service = service
+        self._viewer = viewer
+
+    def collect(self) -> Iterator[Metric]:
+        yield _family("ready", "1 while the server takes work.", "", [(self._service.registry.state == "ready",)])
+        yield from self._devices()
+        yield from self._tenants()
+        yield from self._requests()
+
+    def _devices(self) -> Iterator[Metric]:
+        devices = self._service.status.devices(self._viewer)
+        for name, field, meaning in (
+            ("device_memory_limit_bytes", "memory_limit", "What may be allocated."),
+            ("device_memory_used_bytes", "bytes_in_use", "Held by tensors and scratch space."),
+            ("device_memory_pooled_bytes", "pooled_bytes", "Freed, and kept for reuse."),
+        ):
+            yield _family(name, meaning, "device", ((row["device"], row[field]) for row in devices))
+
+    def _tenants(self) -> Iterator[Metric]:
+        registry, status = self._service.registry, self._service.status
+        tenants = [each for each in registry.tenants.by_name.values() if self._viewer.sees(each.name)]
+        used = [(each.device, *item) for each in status.usage(self._viewer) for item in each.tenants.items()]
+        for name, field, meaning in (
+            ("tenant_memory_used_bytes", "bytes_in_use", "Charged to the tenant."),
+            ("tenant_handles", "handles", "Live tensors and views."),
+            ("tenant_device_seconds_total", "seconds", "Time for which the device worked for the tenant."),
+        ):
+            yield _family(name, meaning, "device tenant", ((*labels, getattr(usage, field)) for *labels, usage in used))
+        ops = [
+            ((device, tenant, op), count, seconds) for device, tenant, usage in used for op, count, seconds in usage.ops
+        ]
+        yield _family("ops_total", "Ops run.", "device tenant op", ((*labels, count) for labels, count, _ in ops))
+        yield _family(
+            "op_seconds_total", "Time in ops.", "device tenant op", ((*labels, took) for labels, _, took in ops)
+        )
+        quotas = ((each.name, each.quota) for each in tenants if each.quota)
+        yield _family("tenant_quota_bytes", "The tenant's quota on each device.", "tenant", quotas)
+        sessions = status.session_counts(self._viewer)
+        yield _family("sessions", "Open sessions.", "tenant", ((each.name, sessions[each.name]) for each in tenants))
+        owners = collections.Counter(each.record.owner for each in registry.catalog.everything())
+        yield _family("published", "Published names.", "tenant", ((each.name, owners[each.name]) for each in tenants))
+
+    def _requests(self) -> Iterator[Metric]:
+        tallies = [
+            ((kind.protocol, kind.route, kind.tenant or ""), tally)
+            for kind, tally in self._service.journal.tallies.items()
+            if self._viewer.sees(kind.tenant)
+        ]
+        counts = ((*labels, code, count) for labels, tally in tallies for code, count in tally.by_code.items())
+        yield _family("requests_total", "Requests, by their error code or ok.", "protocol route tenant code", counts)
+        durations = HistogramMetricFamily(
+            "teletensor_request_seconds", "How long requests took.", labels=("protocol", "route", "tenant")
+        )
+        bounds = (*(str(float(bound)) for bound in BUCKET_SECONDS), "+Inf")
+        for labels, tally in tallies:
+            durations.add_metric(
+                labels, list(zip(bounds, itertools.accumulate(tally.by_bucket), strict=True)), tally.seconds
+            )
+        yield durations
+
+
+def exposition(service: Service, viewer: Tenant) -> bytes:
+    collectors = CollectorRegistry()
+    collectors.register(_View(service, viewer))
+    if viewer.admin:
+        ProcessCollector(registry=collectors)
+    return generate_latest(collectors)

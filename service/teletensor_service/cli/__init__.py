@@ -1,0 +1,27 @@
+"""The `teletensor` command."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from . import serve, tokens
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("serve")(serve.serve_command)
+app.add_typer(tokens.app, name="token")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(metadata.version("teletensor"))
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A tensor compute service."""

@@ -1,0 +1,44 @@
+"""What the commands' options have in common."""
+
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+
+from .. import sizes
+
+
+def option(name: str, help: str, panel: str | None = None, **settings: Any) -> Any:
+    """A flag that is also a variable: --memory-limit is TELETENSOR_MEMORY_LIMIT."""
+    variable = f"TELETENSOR_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **settings)
+
+
+def parse_size(text: str | int) -> int:
+    try:
+        return sizes.parse_size(str(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def finite(number: float) -> float:
+    if not math.isfinite(number):
+        raise typer.BadParameter(f"{number} is not a finite number")
+    return number
+
+
+def folder(text: str) -> Path:
+    if os.open not in os.supports_dir_fd:
+        raise typer.BadParameter("this system cannot keep paths inside a folder")
+    # An empty one, as from a variable that is not set, would be the working directory.
+    if not text or not Path(text).is_dir():
+        raise typer.BadParameter(f"{text!r} is not a folder")
+    return Path(text)
+
+
+def fail(cause: object) -> NoReturn:
+    print(f"teletensor: {cause}", file=sys.stderr)
+    raise typer.Exit(1)

@@ -1,0 +1,31 @@
+"""A device's counters at one moment, as plain data."""
+
+from typing import NamedTuple
+
+from .shares import Share
+
+
+class TenantUsage(NamedTuple):
+    bytes_in_use: int = 0
+    peak_bytes: int = 0
+    handles: int = 0
+    seconds: float = 0.0
+    # (op, how often it ran, its seconds)
+    ops: tuple[tuple[str, int, float], ...] = ()
+
+    @classmethod
+    def of(cls, share: Share) -> "TenantUsage":
+        ops = tuple((name, int(count), seconds) for name, (count, seconds) in share.ops.copy().items())
+        return cls(share.bytes_in_use, share.peak_bytes, share.handles, share.seconds, ops)
+
+
+class DeviceUsage(NamedTuple):
+    device: str
+    description: str
+    memory_limit: int
+    bytes_in_use: int
+    peak_bytes: int
+    pooled_bytes: int
+    tenants: dict[str, TenantUsage]
+    # By session id: its bytes and its handles.
+    sessions: dict[str, tuple[int, int]]

@@ -1,0 +1,120 @@
+"""A session that a client has opened: its lease, and its place in the stream of batches."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Awaitable, Sequence
+
+from teletensor_proto import wire
+from teletensor_proto.errors import TeletensorError, TooLargeError, error_from_wire, error_to_wire
+from teletensor_proto.wire import Batch, Reply
+
+from ..engine import Engine, Job, Lapse, Outcome, explained
+from ..limits import Limits
+from . import sharing
+from .catalog import Catalog
+from .data_dir import DataDir
+from .files import FileQueries
+from .sequencer import Deliver, Sequencer
+from .session import Session
+from .tenants import Tenant
+
+_FILE_QUERIES = (wire.LIST_FILE, wire.LOAD_FILE, wire.SAVE_FILE)
+_SHARING_QUERIES = (wire.PUBLISH, wire.UNPUBLISH, wire.PUBLISHED, wire.OPEN, wire.REOPEN, wire.RELEASE)
+
+
+class LeasedSession(Session):
+    def __init__(
+        self,
+        session_id: str,
+        tenant: Tenant,
+        engines: Sequence[Engine],
+        limits: Limits,
+        catalog: Catalog,
+        data_dir: DataDir | None,
+    ) -> None:
+        super().__init__(session_id, tenant, engines)
+        self.opened_at = self.worked_at = time.monotonic()
+        self.silent_seconds = 0.0
+        self.lapsed = False
+        self.bytes_received = 0
+        self._limits = limits
+        self._catalog = catalog
+        self._sequencer = Sequencer()
+        self._files = FileQueries(self, data_dir)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def renew(self) -> None:
+        super().renew()
+        self.silent_seconds = 0.0
+        if self.lapsed:
+            self.lapsed = False
+            self._engine.send(Lapse(self.id, False))
+
+    def lapse(self) -> None:
+        """From now on the engine may take this session's memory, and others may take over what it was creating."""
+        self.lapsed = True
+        self._catalog.release_all(self)
+        self._engine.send(
+            Lapse(self.id, True),
+            lambda outcome: self._loop.call_soon_threadsafe(self.end, error_from_wire(outcome.error or {})),
+        )
+
+    def end(self, reason: TeletensorError) -> None:
+        if self.end_error is None:
+            super().end(reason)
+            self._sequencer.abandon(error_to_wire(reason))
+            self._catalog.release_all(self)
+
+    def receive(self, batch: Batch, deliver: Deliver) -> None:
+        """Take a batch from the stream. `deliver` gets its reply once it has run."""
+        self.renew()
+        if len(batch.instructions) > self._limits.batch_ops:
+            raise TooLargeError(f"a batch has at most {self._limits.batch_ops:,} instructions (--max-batch-ops)")
+        for ready in self._sequencer.receive(batch, deliver):
+            name = ready.query[0] if ready.query else None
+            if name in _FILE_QUERIES:
+                self.submit(Job(self.id, ready.instructions), functools.partial(self._begin_file_query, ready))
+            elif name in _SHARING_QUERIES:
+                self.submit(Job(self.id, ready.instructions), lambda outcome: None)
+                self._begin_sharing_query(ready)
+            else:
+                job = Job(self.id, ready.instructions, ready.query, ready.data)
+                is_heartbeat = name is None and not ready.instructions
+                self.submit(job, functools.partial(self._complete, ready.seq, is_work=not is_heartbeat))
+
+    def _begin_file_query(self, batch: Batch, ran: Outcome) -> None:
+        if ran.error:
+            self._complete(batch.seq, ran)
+        else:
+            self._answer_later(batch.seq, self._files.answer(batch.query or (), batch.data))
+
+    def _begin_sharing_query(self, batch: Batch) -> None:
+        try:
+            answer = sharing.begin(self._catalog, self, batch.query or (), batch.data)
+        except Exception as error:
+            answer = Outcome(error_to_wire(explained(error)))
+        if isinstance(answer, Outcome):
+            self._complete(batch.seq, answer)
+        else:
+            self._answer_later(batch.seq, answer)
+
+    def _answer_later(self, seq: int, answer: Awaitable[Outcome]) -> None:
+        async def deliver() -> None:
+            try:
+                outcome = await answer
+            except Exception as error:
+                outcome = Outcome(error_to_wire(explained(error)))
+            finally:
+                self.unfinished -= 1
+            self._complete(seq, outcome)
+
+        self.unfinished += 1
+        task = self._loop.create_task(deliver())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _complete(self, seq: int, outcome: Outcome, is_work: bool = True) -> None:
+        if is_work:
+            self.worked_at = time.monotonic()
+        self._sequencer.complete(Reply(seq, *outcome))

@@ -1,0 +1,139 @@
+"""What the server is doing, as one tenant may know it: all for an admin, and else only its own part."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from typing import Any
+
+from ..engine import DeviceUsage, Report, TenantUsage
+from .registry import Registry
+from .sharing import row_of
+from .tenants import Tenant
+
+SAMPLE_SECONDS = 2.0
+_SAMPLES = 450
+_SETTLE_SECONDS = 0.25
+_OPS_SHOWN = 20
+
+
+def _device_row(usage: DeviceUsage, viewer: Tenant) -> dict[str, Any]:
+    """To a tenant, a device is as large as its quota and holds nothing of anybody else's."""
+    own = usage.tenants.get(viewer.name, TenantUsage())
+    figures = (min(usage.memory_limit, viewer.quota or usage.memory_limit), own.bytes_in_use, own.peak_bytes, 0)
+    if viewer.admin:
+        figures = (usage.memory_limit, usage.bytes_in_use, usage.peak_bytes, usage.pooled_bytes)
+    return {
+        "device": usage.device,
+        **dict(zip(("memory_limit", "bytes_in_use", "peak_bytes", "pooled_bytes"), figures, strict=True)),
+        "handles": sum(each.handles for name, each in usage.tenants.items() if viewer.sees(name)),
+    }
+
+
+class Status:
+    """Used on the event loop only. Nothing here waits for a long kernel."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._started = time.monotonic()
+        self._samples: collections.deque[tuple[float, collections.Counter[str]]] = collections.deque(maxlen=_SAMPLES)
+
+    def usage(self, viewer: Tenant) -> list[DeviceUsage]:
+        """With only the tenants that the viewer may see."""
+        return [
+            usage._replace(tenants={name: each for name, each in usage.tenants.items() if viewer.sees(name)})
+            for usage in (engine.usage() for engine in self._registry.engines)
+        ]
+
+    def _sample(self) -> tuple[float, collections.Counter[str]]:
+        held: collections.Counter[str] = collections.Counter()
+        for engine in self._registry.engines:
+            held.update({name: each.bytes_in_use for name, each in engine.usage().tenants.items() if each.bytes_in_use})
+        return time.time(), held
+
+    async def record(self) -> None:
+        while True:
+            self._samples.append(self._sample())
+            await asyncio.sleep(SAMPLE_SECONDS)
+
+    def session_counts(self, viewer: Tenant) -> collections.Counter[str]:
+        names = (session.tenant.name for session in self._registry.leased())
+        return collections.Counter(name for name in names if viewer.sees(name))
+
+    def devices(self, viewer: Tenant) -> list[dict[str, Any]]:
+        return [_device_row(usage, viewer) for usage in self.usage(viewer)]
+
+    async def stats(self, viewer: Tenant) -> dict[str, Any]:
+        """An engine that is not in a long kernel first takes in what it has been sent, such as a session's end."""
+        loop, answers = asyncio.get_running_loop(), asyncio.Semaphore(0)
+        for engine in self._registry.engines:
+            engine.send(Report(), lambda outcome: loop.call_soon_threadsafe(answers.release))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SETTLE_SECONDS):
+                for _ in self._registry.engines:
+                    await answers.acquire()
+        return {"sessions": self.session_counts(viewer).total(), "devices": self.devices(viewer)}
+
+    def document(self, viewer: Tenant) -> dict[str, Any]:
+        registry, usages, counts = self._registry, self.usage(viewer), self.session_counts(viewer)
+        tenants = sorted(
+            (each for each in registry.tenants.by_name.values() if viewer.sees(each.name)), key=lambda each: each.name
+        )
+        samples = [*self._samples, self._sample()]
+        published = (each for each in registry.catalog.everything() if viewer.sees(each.record.owner))
+        return {
+            "state": registry.state,
+            "uptime_seconds": time.monotonic() - self._started,
+            "viewer": viewer.name,
+            "admin": viewer.admin,
+            "devices": [{**_device_row(usage, viewer), "description": usage.description} for usage in usages],
+            "tenants": [_tenant_row(tenant, usages, counts[tenant.name]) for tenant in tenants],
+            "sessions": self._session_rows(viewer, usages),
+            "ops": _op_rows(usages),
+            "published": sorted(map(row_of, published), key=lambda row: (row["owner"], row["name"])),
+            "history": {
+                "times": [moment for moment, _ in samples],
+                "bytes_in_use": {tenant.name: [held[tenant.name] for _, held in samples] for tenant in tenants},
+            },
+        }
+
+    def _session_rows(self, viewer: Tenant, usages: list[DeviceUsage]) -> list[dict[str, Any]]:
+        rows, now = [], time.monotonic()
+        for session in self._registry.leased():
+            if viewer.sees(session.tenant.name):
+                held = [usage.sessions.get(session.id, (0, 0)) for usage in usages]
+                rows.append(
+                    {
+                        # Enough to find it in the log, and not enough to use it.
+                        "id": session.id[-8:],
+                        "tenant": session.tenant.name,
+                        "state": "working" if session.unfinished else "silent" if session.lapsed else "idle",
+                        "age_seconds": now - session.opened_at,
+                        "idle_seconds": 0.0 if session.unfinished else now - session.worked_at,
+                        "bytes_in_use": sum(nbytes for nbytes, _ in held),
+                        "handles": sum(handles for _, handles in held),
+                    }
+                )
+        return sorted(rows, key=lambda row: -row["bytes_in_use"])
+
+
+def _tenant_row(tenant: Tenant, usages: list[DeviceUsage], sessions: int) -> dict[str, Any]:
+    used = [usage.tenants.get(tenant.name, TenantUsage()) for usage in usages]
+    return {
+        "name": tenant.name,
+        "quota": tenant.quota,
+        "weight": tenant.weight,
+        "sessions": sessions,
+        "bytes_in_use": sum(each.bytes_in_use for each in used),
+        "handles": sum(each.handles for each in used),
+        "device_seconds": sum(each.seconds for each in used),
+    }
+
+
+def _op_rows(usages: list[DeviceUsage]) -> list[dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = {}
+    for name, count, seconds in (op for usage in usages for each in usage.tenants.values() for op in each.ops):
+        row = rows.setdefault(name, {"op": name, "count": 0, "seconds": 0.0})
+        row["count"] += count
+        row["seconds"] += seconds
+    return sorted(rows.values(), key=lambda row: -row["seconds"])[:_OPS_SHOWN]

@@ -1,0 +1,150 @@
+"""Persisted values on the disk. `docs/sharing.md` specifies the folder.
+
+Each value is one safetensors file that also holds its record, so one rename swaps all of it. The file's name is a hash,
+so no name that a user picks is ever part of a path.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import NamedTuple
+
+from teletensor_proto import dtypes, files, wire
+from teletensor_proto.errors import FileFormatError, TeletensorError, error_from_wire
+from teletensor_proto.files import listing
+from teletensor_proto.files.entries import Tree, dense_entry
+from teletensor_proto.files.listing import Listing
+from teletensor_proto.files.problems import naming
+from teletensor_proto.ops.objects import UNPACK
+
+from .data_dir import DataDir
+from .files import FileQueries
+from .folders import Folders, sync_folder
+from .publication import Publication, Record
+from .session import Session
+
+log = logging.getLogger(__name__)
+
+
+def _file_name(record: Record) -> str:
+    return f"{hashlib.sha256(json.dumps([record.owner, record.name]).encode()).hexdigest()}.safetensors"
+
+
+def _wrapped(record: Record, devices: Sequence[str], tree: Tree) -> Tree:
+    owner, name, version, shared, _ = record
+    described = ["owner", owner, "name", name, "version", version, "shared", shared]
+    return ["dict", *described, "devices", ["list", *devices], "value", tree]
+
+
+async def _ask(session: Session, folder: DataDir, query: wire.Query, data: wire.Bytes = b"") -> None:
+    if error := (await FileQueries(session, folder).answer(query, data)).error:
+        raise error_from_wire(error)
+
+
+class Stored(NamedTuple):
+    folder: DataDir
+    record: Record
+    devices: Sequence[str]
+    contents: Listing
+    digest: bytes
+
+    @classmethod
+    def read(cls, folder: DataDir, file_name: str) -> "Stored":
+        with files.reading(folder, file_name) as contents:
+            whole = listing.of(contents)
+        match whole.tree:
+            case ["dict", "owner", str(owner), "name", str(name), "version", str(version), "shared", bool(shared),
+                  "devices", ["list", *devices], "value", tree]:  # fmt: skip
+                record = Record(owner, name, version, shared, persist=True)
+                if _file_name(record) == file_name and len(devices) == len(whole.entries):
+                    digest = listing.digest(listing.encode(whole))
+                    return cls(folder, record, devices, Listing(tree, whole.entries), digest)
+        raise FileFormatError(f"{folder.label(file_name)}: it is not the file of a published value")
+
+    async def load(self, publication: Publication) -> None:
+        """A tensor goes to the first device if the server no longer has the one that it was on."""
+        holder, entries = publication.holder, self.contents.entries
+        devices = [device if device in holder.devices else holder.devices[0] for device in self.devices]
+        uploads: list[wire.Instruction] = []
+        unpacking: list[wire.Instruction] = []
+        targets = []
+        for tensor_id, (entry, device) in enumerate(zip(entries, devices, strict=True), 1):
+            target, shape = tensor_id, entry.shape
+            if dtypes.is_object(entry.dtype):
+                target, shape = holder.new_tensor_id(), (entry.nbytes,)
+                attrs = {"shape": entry.shape, "dtype": dtypes.name_of(entry.dtype)}
+                unpacking += (UNPACK.name, (tensor_id,), (target,), attrs, None), target
+            carrier = dtypes.name_of(entry.carrier)
+            uploads.append((wire.UPLOAD, (target,), (), {"shape": shape, "dtype": carrier, "device": device}, None))
+            targets.append((target, carrier))
+        await holder.call(uploads)
+        await _ask(holder, self.folder, (wire.LOAD_FILE, _file_name(self.record), self.digest, tuple(targets)))
+        await holder.call(unpacking)
+        unpacked = [entry._replace(nbytes=entry.elements * entry.dtype.itemsize) for entry in entries]
+        publication.describe_as(Listing(self.contents.tree, unpacked), devices)
+
+
+class Store:
+    def __init__(self, folders: Folders) -> None:
+        self._folders = folders
+        self._root = folders.published
+        self._folder = DataDir(self._root)
+        self._folder.prefix = f"{self._root.relative_to(folders.root).as_posix()}/"
+
+    @contextlib.contextmanager
+    def _lock(self, alone: bool) -> Iterator[None]:
+        """Several servers may have one folder, and none may take another's unfinished file for a leftover."""
+        import fcntl
+
+        descriptor = os.open(self._root, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+            yield
+        finally:
+            os.close(descriptor)
+
+    async def save(self, publication: Publication, contents: Listing) -> None:
+        holder, entries = publication.holder, list(contents.entries)
+        ids = list(range(1, len(entries) + 1))
+        with holder.temporaries() as packs, contextlib.ExitStack() as stack:
+            for at, entry in enumerate(entries):
+                if dtypes.is_object(entry.dtype):
+                    packs.append(packed := holder.new_tensor_id())
+                    packing = (wire.PACK, (packed,), (ids[at],), None, None)
+                    ((_, (length,), _, _),) = (await holder.call([packing], (wire.DESCRIBE, (packed,)))).result
+                    ids[at], entries[at] = packed, dense_entry(entry.name, entry.dtype, entry.shape, length)
+            tree = _wrapped(publication.record, publication.devices, contents.tree)
+            data = await asyncio.to_thread(listing.encode, Listing(tree, entries))
+            with naming(self._folder.prefix):
+                await asyncio.to_thread(self._folders.make, self._root)
+                stack.enter_context(self._lock(alone=False))
+            await _ask(holder, self._folder, (wire.SAVE_FILE, _file_name(publication.record), tuple(ids)), data)
+
+    async def remove(self, record: Record) -> None:
+        def remove() -> None:
+            with naming(self._folder.label(_file_name(record))), contextlib.suppress(FileNotFoundError):
+                self._folder.remove(PurePath(_file_name(record)))
+                sync_folder(self._root)
+
+        await asyncio.to_thread(remove)
+
+    async def scan(self) -> list[Stored]:
+        return await asyncio.to_thread(self._scan)
+
+    def _scan(self) -> list[Stored]:
+        # The folder may be missing, read-only or in use by another server.
+        with contextlib.suppress(OSError), self._lock(alone=True):
+            for leftover in self._root.glob(".teletensor-*.tmp"):
+                leftover.unlink()
+        found = []
+        for path in sorted(self._root.glob("*.safetensors")):
+            try:
+                found.append(Stored.read(self._folder, path.name))
+            except TeletensorError as error:
+                log.error("a persisted value is left out: %s", error)
+        return found

@@ -1,0 +1,124 @@
+"""Who may use the server. A tenant is a name, so it keeps what it has published when its token is replaced."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from teletensor_proto.errors import TooManyError, UnauthorizedError
+
+from .. import token_file
+from ..token_file import Grant, TokenFileError
+
+log = logging.getLogger(__name__)
+
+ANONYMOUS = "anonymous"
+
+
+@dataclass(eq=False)
+class Tenant:
+    name: str
+    # Whether others use the server too, so that it gets a folder of its own.
+    confined: bool
+    quota: int | None = None
+    weight: float = 1.0
+    # Whether it sees every tenant's figures.
+    admin: bool = False
+    # The bodies of its requests that are in memory.
+    buffered_bytes: int = 0
+    # Parsed, a body takes about ten times its size. So its large ones take turns, and hold up no other tenant's.
+    decoder: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "decoder"))
+    # When a steady stream of requests at the limit would have caught up with those that it has made.
+    _paid_until: float = 0.0
+
+    def sees(self, name: str | None) -> bool:
+        """Whether it may know the figures of the tenant with that name."""
+        return self.admin or name == self.name
+
+    def count_request(self, per_second: float) -> None:
+        """One second's worth may come at once."""
+        now = time.monotonic()
+        if self._paid_until - now > max(1 - 1 / per_second, 0):
+            raise TooManyError(f"a tenant may make {per_second:g} requests a second (--max-request-rate); try again")
+        self._paid_until = max(self._paid_until, now) + 1 / per_second
+
+
+class Tenants:
+    """With neither a file nor a private token, everybody is one tenant. Used on the event loop only."""
+
+    def __init__(self, path: Path | None = None, private_token: str | None = None) -> None:
+        self._path = path
+        self.checks_tokens = path is not None or private_token is not None
+        self.by_name: dict[str, Tenant] = {}
+        # Told of a tenant whose terms are new, and of one whose token is no longer valid.
+        self.on_terms: Callable[[Tenant], None] = lambda tenant: None
+        self.on_revoked: Callable[[Tenant], None] = lambda tenant: None
+        self._by_digest: dict[str, Tenant] = {}
+        self._stamp: object = None
+        self._complaint: str | None = None
+        if path is None:
+            self.named(ANONYMOUS).admin = True
+            self._by_digest = {token_file.digest(private_token or ""): self.named(ANONYMOUS)}
+        else:
+            self._apply(token_file.read(path))
+
+    def named(self, name: str) -> Tenant:
+        if name not in self.by_name:
+            self.by_name[name] = Tenant(name, confined=self._path is not None)
+        return self.by_name[name]
+
+    def authenticate(self, token: str | None) -> Tenant:
+        if not self.checks_tokens:
+            return self.by_name[ANONYMOUS]
+        if not token:
+            raise UnauthorizedError(
+                "this server needs a token: pass token= to connect, set TELETENSOR_TOKEN beside TELETENSOR_URL, "
+                "or send 'Authorization: Bearer TOKEN'"
+            )
+        self.refresh()
+        # How long a look-up by hash takes says nothing about any token.
+        tenant = self._by_digest.get(token_file.digest(token))
+        if tenant is None:
+            raise UnauthorizedError("the token is not valid; it may have been revoked")
+        return tenant
+
+    def refresh(self) -> None:
+        """Take in a change to the file. One that cannot be read leaves all as it is."""
+        if self._path is None:
+            return
+        try:
+            status = self._path.stat()
+            # A file system's clock may be too coarse to tell two quick changes apart.
+            settled = abs(time.time() - status.st_mtime) > 0.05
+            stamp: object = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, settled)
+        except OSError:
+            stamp, settled = "missing", True
+        if stamp == self._stamp and settled:
+            return
+        self._stamp = stamp
+        try:
+            grants = token_file.read(self._path)
+            if not grants and self._by_digest and not self._path.stat().st_size:
+                raise TokenFileError(f"the token file {self._path} is empty, as while an editor writes it")
+        except (TokenFileError, OSError) as error:
+            if str(error) != self._complaint:
+                log.error("keeping the tokens as they were: %s", error)
+            self._complaint = str(error)
+        else:
+            self._complaint = None
+            self._apply(grants)
+
+    def _apply(self, grants: Sequence[Grant]) -> None:
+        before, self._by_digest = self._by_digest, {grant.sha256: self.named(grant.name) for grant in grants}
+        for digest, tenant in before.items():
+            if self._by_digest.get(digest) is not tenant:
+                log.info("token revoked", extra={"fields": {"tenant": tenant.name}})
+                self.on_revoked(tenant)
+        for grant in grants:
+            tenant = self.named(grant.name)
+            tenant.admin = grant.admin
+            if (tenant.quota, tenant.weight) != (grant.quota, grant.weight):
+                tenant.quota, tenant.weight = grant.quota, grant.weight
+                self.on_terms(tenant)

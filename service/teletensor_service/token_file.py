@@ -1,0 +1,136 @@
+"""The file of `--token-file`: for each tenant, the hash of its token and its terms. `docs/tenants.md` specifies it.
+
+A token is 256 random bits, so a plain SHA-256 is as hard to reverse as a slow hash would be.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from teletensor_proto.errors import shown
+from teletensor_proto.json_keys import unique_keys
+
+from .sizes import parse_size
+
+VERSION = 1
+LONGEST_NAME = 128
+_WEIGHTS = (0.001, 1000)
+_MOST_BYTES = 16 << 20
+
+
+class TokenFileError(Exception):
+    """The message names the cause, and never holds a token."""
+
+
+class Grant(NamedTuple):
+    name: str
+    sha256: str
+    quota: int | None = None
+    weight: float = 1.0
+    admin: bool = False
+
+
+def new_token() -> str:
+    return f"tt_{secrets.token_hex(32)}"
+
+
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def grant_from(fields: object) -> Grant:
+    """Raises ValueError."""
+    if not isinstance(fields, dict):
+        raise ValueError("it is not an object")
+    if unknown := [key for key in fields if key not in Grant._fields]:
+        raise ValueError(f"there is no field {shown(unknown[0][:20])}; the fields are {', '.join(Grant._fields)}")
+    given: dict[str, Any] = {"name": None, "sha256": None, **Grant._field_defaults, **fields}
+    name, sha256, quota, weight, admin = (given[key] for key in Grant._fields)
+    if not isinstance(name, str) or not name.strip() or len(name) > LONGEST_NAME or re.search("[\ud800-\udfff]", name):
+        raise ValueError(f"a name is a text of 1 to {LONGEST_NAME} characters")
+    if not isinstance(sha256, str) or not re.fullmatch("[0-9a-fA-F]{64}", sha256):
+        raise ValueError("sha256 is the 64 hexadecimal digits of a token's hash, and not the token")
+    if type(weight) not in (int, float) or not _WEIGHTS[0] <= weight <= _WEIGHTS[1]:
+        raise ValueError(f"a weight is a number from {_WEIGHTS[0]} to {_WEIGHTS[1]}")
+    if type(admin) is not bool:
+        raise ValueError("admin is true or false")
+    return Grant(name, sha256.lower(), None if quota is None else parse_size(str(quota)[:40]), float(weight), admin)
+
+
+def _parse(data: bytes) -> list[Grant]:
+    if len(data) > _MOST_BYTES:
+        raise ValueError("it is too large to be a token file")
+    if not data.strip():
+        return []
+    try:
+        document = json.loads(data, object_pairs_hook=unique_keys(lambda key: KeyError(key[:20])))
+    except KeyError as error:
+        raise ValueError(f"one object has the key {error} twice") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error}); `teletensor token create` writes such a file") from None
+    match document:
+        case {"version": int(version)} if version > VERSION:
+            raise ValueError(f"it is in format version {version}, and this teletensor reads {VERSION}; upgrade")
+        case {"version": 1, "tokens": list(entries)}:
+            pass
+        case _:
+            raise ValueError('it is not of the form {"version": 1, "tokens": [...]}')
+    grants: dict[str, Grant] = {}
+    for number, fields in enumerate(entries, 1):
+        try:
+            grant = grant_from(fields)
+        except ValueError as error:
+            raise ValueError(f"token {number}: {error}") from None
+        if grants.setdefault(grant.name, grant) is not grant:
+            raise ValueError(f"the name {shown(grant.name)} comes twice")
+    if len({grant.sha256 for grant in grants.values()}) < len(grants):
+        raise ValueError("two names have the same token")
+    return list(grants.values())
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        advice = "make one with `teletensor token create NAME --token-file FILE`, in a folder that exists"
+        raise TokenFileError(f"the token file {path}: {error.strerror}; {advice}") from None
+    except (OSError, ValueError) as error:
+        raise TokenFileError(f"the token file {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read(path: Path) -> list[Grant]:
+    with _naming(path), path.open("rb") as file:
+        return _parse(file.read(_MOST_BYTES + 1))
+
+
+@contextlib.contextmanager
+def editing(path: Path, create: bool = False) -> Iterator[list[Grant]]:
+    """The file's grants, which are written back when the block ends.
+
+    It is written in place, since a container that has the file mounted would not see a new one take its name.
+    """
+    flags = os.O_RDWR | getattr(os, "O_BINARY", 0) | (os.O_CREAT if create else 0)
+    with _naming(path), os.fdopen(os.open(path, flags, 0o644), "r+b") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+        old = file.read(_MOST_BYTES + 1)
+        grants = _parse(old)
+        yield grants
+        document = {"version": VERSION, "tokens": [grant._asdict() for grant in grants]}
+        new = json.dumps(document, indent=2).encode() + b"\n"
+        # Spaces are valid JSON. So a full disk shows before anything is lost, and one write goes from old to new.
+        file.write(b" " * (len(new) - len(old)))
+        file.seek(0)
+        file.write(new.ljust(len(old)))
+        file.truncate(len(new))
+        os.fsync(file.fileno())
