@@ -8,6 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import httpx
 import psutil
 import pytest
 import typer
@@ -19,6 +20,7 @@ from teletensor_service.cli import app
 from teletensor_service.cli.options import parse_size
 from tests.api.callers import RAW, GrpcCaller, HttpCaller, batch, refusal, replies_in
 from tests.support.server import SERVE, Server, clean_environment, eventually
+from tests.support.variants import variant
 
 # `env` hides any GPU, so that these tests mean the same on every machine.
 WITHOUT_GPU = ("env", "CUDA_VISIBLE_DEVICES=", *SERVE)
@@ -173,3 +175,16 @@ def test_during_a_long_kernel_probes_are_answered_and_sigterm_ends_it_cleanly():
                 assert_ends_cleanly(server)
                 assert waiting.recv(100).startswith(b"HTTP/1.1 503")
             assert finished.result().error["code"] == "server_restarted"
+
+
+def test_a_device_error_that_stays_ends_the_process_and_one_that_passes_does_not():
+    with Server(command=variant("poisonable")) as server:
+        http = HttpCaller(server)
+        with http.connection:
+            assert refusal(http.op, "sort", *http.op("ones", shape=2)).code == "internal"
+            assert http.get("/readyz") == {"status": "ready"}
+            assert refusal(http.op, "arange", stop=2).status in (410, 500)
+            with contextlib.suppress(httpx.TransportError):
+                assert refusal(http.get, "/readyz").status == 503
+        assert server.process.wait(20) == 70
+        assert "cpu cannot be used any more, so the server ends: RuntimeError: an illegal memory access" in server.log

@@ -34,6 +34,10 @@ class Outbox(Generic[Waiter]):
         """Whether batches are still waiting to be sent."""
         return bool(self._unsent or self._to_resend)
 
+    @property
+    def unanswered_bytes(self) -> int:
+        return sum(len(part) for frame, _ in self._unanswered.values() for part in frame)
+
     def add(
         self,
         instructions: Sequence[Instruction],

@@ -283,6 +283,11 @@ class OpQueue:
         """For how long batches have been waiting without any reply."""
         return 0.0 if self._outbox.idle else time.monotonic() - self._unanswered_since
 
+    @property
+    def unanswered_bytes(self) -> int:
+        with self._state:
+            return self._outbox.unanswered_bytes
+
     def receive(self, reply: Reply) -> None:
         if reply.seq == PULSE.seq:
             return

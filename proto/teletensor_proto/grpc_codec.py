@@ -14,12 +14,12 @@ _CONTENT_TAG = 0x0A  # field 1, length-delimited
 
 
 def keepalive(every: float, within: float) -> list[tuple[str, int]]:
-    """Options to ping after so many seconds in which nothing came, and to hang up if still nothing does."""
+    """Options to ping after so many seconds in which no byte came, and to hang up if the ping is not answered."""
     return [
         ("grpc.keepalive_time_ms", int(1000 * every)),
-        ("grpc.keepalive_timeout_ms", int(1000 * within)),
-        # This one is for all pings, and ignores other data. An answer may wait behind a long upload on a slow link.
-        ("grpc.http2.ping_timeout_ms", 3_600_000),
+        ("grpc.http2.ping_timeout_ms", int(1000 * within)),
+        # gRPC does not time pings by this one, but makes it the socket's limit for data that a slow peer has not taken.
+        ("grpc.keepalive_timeout_ms", 240_000),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 

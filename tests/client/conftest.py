@@ -8,7 +8,7 @@ from tests.support.relay import Relay
 def relay(server, transport):
     """A relay that the current session, `relay.session`, goes through."""
     with (
-        Relay(server.grpc_port if transport == "grpc" else server.http_port) as running,
+        Relay(server.port(transport)) as running,
         tt.connect(f"{transport}://127.0.0.1:{running.port}", new=True) as running.session,
     ):
         yield running

@@ -53,6 +53,9 @@ class Server:
     def url(self, transport):
         return {"http": self.http_url, "grpc": self.grpc_url}[transport]
 
+    def port(self, transport):
+        return {"http": self.http_port, "grpc": self.grpc_port}[transport]
+
     def get(self, path, token=None):
         headers = {"authorization": f"Bearer {token}"} if token else {}
         return httpx.get(f"{self.http_url}{path}", headers=headers, trust_env=False, timeout=60, verify=False)

@@ -30,7 +30,26 @@ def _host_cuda():
     return host_cuda_backend()
 
 
+class _Poisonable(CpuBackend):
+    """`arange` fails as an illegal address does in CUDA: from then on so does all else. `sort` fails only itself."""
+
+    poisoned = False
+
+    def __init__(self):
+        super().__init__(threads=1)
+        self.kernels = {**self.kernels, "arange": self._poison, "sort": lambda *args, **kwargs: 1 / 0}
+
+    def _poison(self, *args, **kwargs):
+        self.poisoned = True
+        self.wait()
+
+    def wait(self):
+        if self.poisoned:
+            raise RuntimeError("an illegal memory access was encountered")
+
+
 def serve(name):
     openers = {"tiny-blocks": [_tiny_blocks], "host-cuda": [_host_cuda], "cpu-and-host-cuda": [CpuBackend, _host_cuda]}
+    openers["poisonable"] = [_Poisonable]
     serve_command.open_backends = lambda devices, threads: [each() for each in openers[name]]
     cli.app()

@@ -24,6 +24,8 @@ CONNECT_SECONDS = 10.0
 # A connection on which nothing arrives for this long is dead, since the server sends pulses.
 SILENT_SECONDS = 8.0
 PROBE_SECONDS = 2.5
+# So much is written to a socket at once, and takes no time worth watching.
+SMALL_BYTES = 1 << 16
 _WATCH_SECONDS = 0.25
 _ATTEMPTS_TO_OPEN = 3
 _FIRST_RETRY_SECONDS = 0.005
@@ -43,6 +45,7 @@ class Transport(abc.ABC):
         self._options = options
         self._headers = {} if options.token is None else {"authorization": f"Bearer {options.token}"}
         self._threads: list[threading.Thread] = []
+        self._silent_seconds = SILENT_SECONDS
         self._opening = threading.Lock()
         self._closed = threading.Event()
 

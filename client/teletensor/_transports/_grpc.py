@@ -1,6 +1,11 @@
-"""One bidirectional gRPC stream, which gRPC's own sending thread feeds straight from the queue."""
+"""One bidirectional gRPC stream, which gRPC's own sending thread feeds straight from the queue.
+
+On a live connection bytes keep arriving, if only pulses. Once they stop, gRPC pings and then hangs up. It cannot send
+that ping from behind an upload that is stuck, so that case is found here, by the missing pulses.
+"""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +17,7 @@ from teletensor_proto.v1 import tensor_service_pb2 as pb
 
 from .._address import Address
 from .._options import Options
-from ._base import CONNECT_SECONDS, SILENT_SECONDS, Transport
+from ._base import CONNECT_SECONDS, SILENT_SECONDS, SMALL_BYTES, Transport
 
 _IMPORTED_BY = os.getpid()
 
@@ -38,6 +43,8 @@ class GrpcTransport(Transport):
         super().__init__(address, options)
         self._credentials = _credentials(options) if address.is_secure else None
         self._channel = self._new_channel()
+        self._stream: Any = None
+        self._heard_at = 0.0
 
     def _new_channel(self) -> grpc.Channel:
         options = [
@@ -47,6 +54,9 @@ class GrpcTransport(Transport):
             ("grpc.enable_retries", 0),
             ("grpc.use_local_subchannel_pool", 1),
             grpc_codec.LARGE_FRAMES,
+            # A fixed window. To size one, gRPC would ping during a slow download, and give up on the answer.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", 8 * wire.MAX_FRAME_BYTES),
             *grpc_codec.keepalive(every=SILENT_SECONDS / 2 + 1, within=SILENT_SECONDS / 2 + 1),
         ]
         target = f"dns:///{self._address.authority}"
@@ -90,6 +100,7 @@ class GrpcTransport(Transport):
 
     def _receive(self, message: bytes) -> bool:
         """Stands in for a deserializer, which runs on gRPC's own thread: a reply gets there one hop sooner."""
+        self._heard_at = time.monotonic()
         try:
             self.queue.receive(wire.decode_reply(grpc_codec.frame_content(message)))
         except Exception as error:
@@ -104,6 +115,17 @@ class GrpcTransport(Transport):
         with self._new_channel() as channel:
             self._call("RenewSession", pb.SessionRequest(id=self.session_id), CONNECT_SECONDS, channel)
 
+    def _inspect(self) -> bool:
+        stream, unanswered = self._stream, self.queue.unanswered_seconds
+        if not unanswered:
+            self._silent_seconds = SILENT_SECONDS
+        is_silent = min(unanswered, time.monotonic() - self._heard_at) > self._silent_seconds
+        if stream is not None and is_silent and self.queue.unanswered_bytes > SMALL_BYTES:
+            # The pulses may also be behind a slow download, which has to get through in the end.
+            self._silent_seconds *= 2
+            stream.cancel()
+        return False
+
     def _reconnect(self) -> None:
         self._replace_channel()
         self._call("RenewSession", pb.SessionRequest(id=self.session_id), CONNECT_SECONDS)
@@ -112,7 +134,8 @@ class GrpcTransport(Transport):
         streaming = True
         call: Any = self._channel.stream_stream(f"/{grpc_codec.SERVICE}/Exchange", response_deserializer=self._receive)
         metadata = (*self._headers.items(), (wire.SESSION_HEADER, self.session_id), (wire.PULSE_HEADER, "1"))
-        replies = call(self._messages(lambda: streaming), metadata=metadata)
+        self._heard_at = time.monotonic()
+        replies = self._stream = call(self._messages(lambda: streaming), metadata=metadata)
         try:
             for _ in replies:
                 pass
@@ -120,5 +143,5 @@ class GrpcTransport(Transport):
         except grpc.RpcError as error:
             raise self._explained(error) from None
         finally:
-            streaming = False
+            streaming, self._stream = False, None
             replies.cancel()

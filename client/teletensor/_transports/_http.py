@@ -21,12 +21,11 @@ from teletensor_proto.errors import TeletensorError, error_from_wire
 from .._address import Address
 from .._options import Options
 from .._request import Request
-from ._base import CONNECT_SECONDS, PROBE_SECONDS, SILENT_SECONDS, Transport
+from ._base import CONNECT_SECONDS, PROBE_SECONDS, SILENT_SECONDS, SMALL_BYTES, Transport
 from ._tls import load_files
 
 # Few enough that a bulk transfer spreads over the lanes, and no lane waits for the others' replies.
 _FRAMES_IN_REQUEST = 8
-_SMALL_BODY_BYTES = 1 << 16
 
 
 class _Lane:
@@ -76,7 +75,6 @@ class HttpTransport(Transport):
         # A client for each thread: a shared pool may close a broken connection beneath the thread that reads it.
         self._local = threading.local()
         self._lanes: list[_Lane] = []
-        self._silent_seconds = SILENT_SECONDS
         self._bytes_received, self._progress_at = 0, 0.0
 
     @contextlib.contextmanager
@@ -178,7 +176,7 @@ class HttpTransport(Transport):
                 lane.heard_at = time.monotonic()
                 yield bytes(parts.pop())
 
-        lane.is_uploading = length > _SMALL_BODY_BYTES
+        lane.is_uploading = length > SMALL_BYTES
         started = lane.heard_at = time.monotonic()
         options = {
             "content": pieces() if lane.is_uploading else b"".join(pieces()),
@@ -197,5 +195,5 @@ class HttpTransport(Transport):
             lane.heard_at = None
         if unanswered:
             raise self._unreachable("its answer was cut short")
-        if length > _SMALL_BODY_BYTES and time.monotonic() - started < SILENT_SECONDS:
+        if length > SMALL_BYTES and time.monotonic() - started < SILENT_SECONDS:
             self._silent_seconds = SILENT_SECONDS

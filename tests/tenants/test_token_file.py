@@ -1,0 +1,108 @@
+"""`teletensor token`, and the file that it keeps."""
+
+import hashlib
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from teletensor_service import token_file
+from teletensor_service.token_file import Grant, TokenFileError
+from tests.support.server import SERVE, clean_environment
+from tests.support.tokens import create_token, token_command
+
+HASH = "ab" * 32
+VERSION_1 = f"""{{
+  "version": 1,
+  "tokens": [
+    {{"name": "Zoë", "sha256": "{HASH}", "quota": 8589934592, "weight": 2.0, "admin": true}},
+    {{"name": "b", "sha256": "{"CD" * 32}", "quota": "1.5 GB"}}
+  ]
+}}
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tokens.json"
+
+
+def test_create_prints_the_token_alone_and_stores_only_its_hash(path):
+    command = [*SERVE[:-1], "token", "create", "lab", "--token-file", str(path), "--quota", "8GiB"]
+    done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True, check=True)
+    (token,) = done.stdout.splitlines()
+    assert done.stderr == ""
+    assert token not in path.read_text()
+    assert token_file.read(path) == [Grant("lab", hashlib.sha256(token.encode()).hexdigest(), 8 << 30)]
+
+
+def test_list_and_revoke(path):
+    create_token(path, "lab", "--quota", "8GiB", "--weight", "2")
+    create_token(path, "two\nlines", "--admin")
+    inode = path.stat().st_ino
+    assert list(map(str.split, token_command(path, "list").stdout.splitlines())) == [
+        ["NAME", "QUOTA", "WEIGHT", "ADMIN"],
+        ["lab", "8.0", "GiB", "2", "no"],
+        ["'two\\nlines'", "none", "1", "yes"],
+    ]
+    assert token_command(path, "revoke", "lab").exit_code == 0
+    assert [grant.name for grant in token_file.read(path)] == ["two\nlines"]
+    assert path.stat().st_ino == inode, "a container that has the file mounted would not see the change"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("create", "lab"), "has a token already"),
+        (("create", " "), "a name is"),
+        (("create", "new", "--weight", "0"), "a weight is"),
+        (("create", "new", "--weight", "nan"), "a weight is"),
+        (("create", "new", "--quota", "8"), "give a unit"),
+        (("revoke", "nobody"), "has no token"),
+    ],
+)
+def test_a_refused_command_prints_no_token_and_leaves_the_file(path, arguments, cause):
+    create_token(path, "lab")
+    before = path.read_bytes()
+    result = token_command(path, *arguments)
+    assert (result.exit_code != 0, result.stdout, path.read_bytes()) == (True, "", before)
+    assert cause in " ".join(result.stderr.replace("│", "").split())
+
+
+def test_edits_at_the_same_time_lose_nothing(path):
+    def add(number):
+        with token_file.editing(path, create=True) as grants:
+            grants.append(Grant(str(number), f"{number:064x}"))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(add, range(40)))
+    assert len(token_file.read(path)) == 40
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_version_1_file_reads_the_same_however_it_was_saved(path, encoding):
+    path.write_text(VERSION_1, encoding, newline="\r\n")
+    assert token_file.read(path) == [Grant("Zoë", HASH, 8 << 30, 2.0, True), Grant("b", "cd" * 32, 1_500_000_000)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("tt_secret\n", "not valid JSON"),
+        ({"version": 2, "tokens": []}, "format version 2"),
+        ([], "not of the form"),
+        ([{"name": "a", "sha256": "tt_secret"}], "token 1: sha256 is"),
+        ([{"name": "a", "sha256": HASH, "qouta": 1}], "no field 'qouta'"),
+        ([{"name": "a", "sha256": HASH, "admin": "no"}], "true or false"),
+        ([{"name": "a", "sha256": HASH}] * 2, "comes twice"),
+        ([{"name": name, "sha256": HASH} for name in "ab"], "the same token"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause_and_is_not_overwritten(path, content, cause):
+    document = {"version": 1, "tokens": content} if content and isinstance(content, list) else content
+    path.write_text(text := content if isinstance(content, str) else json.dumps(document))
+    with pytest.raises(TokenFileError, match=cause) as raised:
+        token_file.read(path)
+    assert "secret" not in str(raised.value)
+    assert (token_command(path, "create", "new").exit_code, path.read_text()) == (1, text)
