@@ -11,6 +11,8 @@ from typing import Any
 request_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("request_id", default=None)
 
 _PLAIN = re.compile(r"[A-Za-z0-9_./:{}-]+")
+# No event is given a token, but the message of an unexpected error may quote what a caller sent.
+_TOKEN = re.compile(r"tt_[0-9a-f]{16,}")
 
 
 class Format(enum.StrEnum):
@@ -30,14 +32,24 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _without_tokens(line: str) -> str:
+    return _TOKEN.sub("tt_...", line)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else json.dumps(text)
+
+
 class _Text(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        message = record.message if record.message.isprintable() else json.dumps(record.message)
+    def format(self, record: logging.LogRecord) -> str:
         pairs = (
             f" {name}={value if _PLAIN.fullmatch(str(value)) else json.dumps(value)}"
             for name, value in _fields(record).items()
         )
-        return f"{self.formatTime(record)} teletensor {record.levelname} {message}{''.join(pairs)}"
+        line = f"{self.formatTime(record)} teletensor {record.levelname} {_printable(record.getMessage())}"
+        # Indented, so that a newline in an error's message cannot start what looks like an event.
+        traceback = self.formatException(record.exc_info).split("\n") if record.exc_info else []
+        return _without_tokens("\n    ".join([line + "".join(pairs), *map(_printable, traceback)]))
 
 
 class _Json(logging.Formatter):
@@ -46,11 +58,12 @@ class _Json(logging.Formatter):
         line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage(), **_fields(record)}
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+        return _without_tokens(json.dumps(line))
 
 
 def configure(style: Format, level: Level) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if style is Format.JSON else _Text())
     logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     logging.getLogger(__package__).setLevel(level.upper())

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 REQUEST_ID_HEADER = "x-request-id"
 BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+# A token, or much of one. The ids that proxies and tracers make have at most 32 hexadecimal digits in a row.
+_LIKE_A_TOKEN = re.compile(r"tt_[0-9a-f]{8}|[0-9a-f]{33}", re.IGNORECASE)
 
 
 class Kind(NamedTuple):
@@ -36,11 +38,15 @@ class Tally:
     seconds: float = 0.0
 
 
+def _is_harmless(request_id: str) -> bool:
+    return bool(_REQUEST_ID.fullmatch(request_id)) and not _LIKE_A_TOKEN.search(request_id)
+
+
 class Entry:
     """One request, from its start."""
 
     def __init__(self, offered_id: str | None) -> None:
-        self.id = offered_id if offered_id and _REQUEST_ID.fullmatch(offered_id) else secrets.token_hex(8)
+        self.id = offered_id if offered_id and _is_harmless(offered_id) else secrets.token_hex(8)
         self.started = time.monotonic()
         self.tenant: str | None = None
         self.code = "ok"

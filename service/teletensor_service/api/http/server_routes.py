@@ -3,10 +3,10 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 
 from .. import metrics
-from . import models
+from . import models, status_page
 from .dependencies import calls_of, service_of
 
 router = APIRouter(tags=["server"])
@@ -31,6 +31,11 @@ async def readiness(request: Request) -> models.Status:
 async def stats(request: Request) -> dict[str, Any]:
     """Memory and handles on each device: the tenant's own, or everybody's for an admin."""
     return await service_of(request).status.stats(calls_of(request).tenant)
+
+
+@router.get("/", include_in_schema=False)
+async def page() -> Response:
+    return HTMLResponse(status_page.HTML, headers=status_page.HEADERS)
 
 
 @router.get("/v1/status", include_in_schema=False)

@@ -1,0 +1,88 @@
+// The document of v1/status, as the page's panels.
+
+const SESSION_TONES = { working: "good", idle: "muted", silent: "warn" };
+
+const largestFirst = (rows, field) => [...rows].sort((a, b) => b[field] - a[field]);
+
+function gauge(text, drawn, colour = "") {
+  drawn.style.setProperty("--fill", colour);
+  return element("span", "gauge", text, drawn);
+}
+
+function deviceCard({ device, description, memory_limit, bytes_in_use, pooled_bytes, peak_bytes, handles }) {
+  const used = element("span", "muted", element("strong", "", bytes(bytes_in_use)), ` of ${bytes(memory_limit)}`);
+  const details = [`peak ${bytes(peak_bytes)}`, `${count(handles)} ${handles === 1 ? "handle" : "handles"}`];
+  if (pooled_bytes) details.splice(1, 0, `pooled ${bytes(pooled_bytes)}`);
+  return element(
+    "div",
+    "device",
+    element("p", "", element("b", "", device), element("small", "muted", description)),
+    element("p", "", used, element("span", "muted", percent(bytes_in_use, memory_limit))),
+    memoryBar(memory_limit, bytes_in_use, pooled_bytes),
+    element("small", "muted", details.join(" · ")),
+  );
+}
+
+function tenantTable({ tenants, devices, admin }, tenantName, colourOf) {
+  // A quota holds on each device.
+  const room = ({ quota }) => sum(devices.map((each) => Math.min(each.memory_limit, quota ?? Infinity)));
+  const seconds = sum(tenants.map((each) => each.device_seconds));
+  const share = (row) => gauge(percent(row.device_seconds, seconds), bar(seconds, row.device_seconds), colourOf(row.name));
+  const memory = (row) => gauge(bytes(row.bytes_in_use), memoryBar(room(row), row.bytes_in_use), colourOf(row.name));
+  return table(largestFirst(tenants, "bytes_in_use"), "No tenants.", [
+    ["Tenant", "", (row) => tenantName(row.name)],
+    ["Memory", "number", memory],
+    [devices.length > 1 ? "Quota per device" : "Quota", "number", (row) => (row.quota ? bytes(row.quota) : "none")],
+    ["Sessions", "number optional", (row) => count(row.sessions)],
+    ["Handles", "number optional", (row) => count(row.handles)],
+    ["Weight", "number optional", (row) => count(row.weight)],
+    ["Device time", admin ? "number optional" : "number", (row) => duration(row.device_seconds)],
+    // Anybody else sees only their own time, which would always be all of it.
+    ...(admin ? [["Time share", "number", share]] : []),
+  ]);
+}
+
+function sessionTable({ sessions }, tenantName) {
+  const state = (row) => (row.state === "working" ? row.state : `${row.state} ${age(row.idle_seconds)}`);
+  return table(sessions, "No session is open.", [
+    ["Session", "optional", (row) => element("code", "", row.id)],
+    ["Tenant", "", (row) => tenantName(row.tenant)],
+    ["State", "", (row) => element("span", SESSION_TONES[row.state], state(row))],
+    ["Age", "number optional", (row) => age(row.age_seconds)],
+    ["Handles", "number optional", (row) => count(row.handles)],
+    ["Memory", "number", (row) => bytes(row.bytes_in_use)],
+  ]);
+}
+
+function opTable({ ops }) {
+  return table(ops, "No op has run yet.", [
+    ["Op", "", (row) => element("code", "", row.op)],
+    ["Calls", "number", (row) => count(row.count)],
+    ["Time", "number", (row) => gauge(duration(row.seconds), bar(ops[0].seconds, row.seconds))],
+  ]);
+}
+
+function publishedTable({ published }, tenantName) {
+  return table(largestFirst(published, "nbytes"), "Nothing is published.", [
+    ["Name", "", (row) => nameOf(row.name)],
+    ["Owner", "", (row) => tenantName(row.owner)],
+    ["Open to", "optional", (row) => (row.shared ? "every tenant" : "its owner")],
+    ["Kept", "optional", (row) => (row.persist ? "on disk" : "until a restart")],
+    ["Tensors", "number optional", (row) => count(row.tensors)],
+    ["Size", "number", (row) => bytes(row.nbytes)],
+  ]);
+}
+
+function drawPanels(status) {
+  const colours = coloursOf(status.history);
+  const colourOf = (name) => colours.get(name) ?? REST_COLOUR;
+  const tenantName = (name) => element("span", "", swatch(colourOf(name)), nameOf(name));
+  const scope = status.admin ? ["all tenants"] : ["only ", nameOf(status.viewer)];
+  fill("viewer", [`up ${age(status.uptime_seconds)} · showing `, ...scope]);
+  fill("devices", status.devices.map(deviceCard));
+  fill("tenants", tenantTable(status, tenantName, colourOf));
+  fill("sessions", sessionTable(status, tenantName));
+  fill("ops", opTable(status));
+  fill("published", publishedTable(status, tenantName));
+  drawChart(status.history);
+}

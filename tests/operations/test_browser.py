@@ -1,0 +1,198 @@
+"""The status page in headless Chromium, and what a page from elsewhere can do to a server."""
+
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from tests.operations.sites import site, under_prefix
+from tests.operations.team import MIB, ODD_NAMES, calling, in_a_long_kernel
+from tests.support.server import Server
+from tests.support.tokens import create_token, token_command
+
+pytestmark = pytest.mark.full
+
+# Without these, Chromium calls its maker's servers.
+FLAGS = (
+    *("--disable-gpu", "--disable-quic", "--no-first-run"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    assert shutil.which("chromium"), "chromium is not on PATH"
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def page(browser):
+    """It must raise no error, and do nothing that its policy forbids."""
+    opened, troubles = browser.new_page(), []
+    opened.on("pageerror", lambda error: troubles.append(error))
+    opened.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
+    opened.on("console", lambda line: "Content Security Policy" in line.text and troubles.append(line.text))
+    yield opened
+    opened.close()
+    assert troubles == []
+
+
+def wait_for_state(page, state):
+    page.locator("#state", has_text=state).wait_for()
+
+
+def visit(page, server, token=None):
+    page.goto(server.http_url.replace("//", f"//x:{token}@") if token else server.http_url)
+    wait_for_state(page, "ready")
+
+
+def rows(page, panel):
+    return [" ".join(text.split()) for text in page.locator(f"#{panel} tbody tr").all_inner_texts()]
+
+
+def test_an_admin_sees_every_panel_and_no_request_leaves_for_another_origin(page, team):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    visit(page, team.server, team.tokens["ops"])
+
+    assert "4.0 MiB of 64.0 MiB" in page.inner_text("#devices")
+    filled, whole = (page.locator(each).first.bounding_box()["width"] for each in (".bar span", ".bar"))
+    assert filled / whole == pytest.approx(4 / 64, abs=0.005)
+    assert rows(page, "tenants")[0].startswith("vision 3.0 MiB 8.0 MiB 1 ")
+    assert [row.split()[1] for row in rows(page, "sessions")] == ["vision", "search"]
+    assert {"tanh", "exp"} <= {row.split()[0] for row in rows(page, "ops")}
+    assert rows(page, "published")[0] == "vision-model vision its owner until a restart 1 3.0 MiB"
+    assert {"vision 3.0 MiB", "search 1.0 MiB"} <= set(page.locator("#legend li").all_text_contents())
+    assert page.locator("#chart polygon").count() == 2 + len(ODD_NAMES)
+    assert page.locator("#notice").is_hidden()
+    host = f"127.0.0.1:{team.server.http_port}"
+    assert {url.removeprefix("http://").rpartition("@")[2] for url in requests} == {f"{host}/", f"{host}/v1/status"}
+
+
+def test_a_tenant_sees_only_itself_also_behind_a_path_prefix(page, team):
+    with under_prefix("/tensors", team.server, team.tokens["vision"]) as proxy:
+        page.goto(f"{proxy}/tensors/")
+        wait_for_state(page, "ready")
+        assert "showing only vision" in page.inner_text("header")
+        assert "3.0 MiB of 8.0 MiB" in page.inner_text("#devices")
+        assert "search" not in page.inner_text("body")
+
+
+def test_odd_names_stay_text(page, team):
+    visit(page, team.server, team.tokens["ops"])
+    for panel in ("tenants", "legend", "published td:first-child"):
+        assert set(ODD_NAMES.values()) <= set(page.locator(f"#{panel} .name").all_text_contents())
+    assert page.locator("main script").count() == 0
+
+
+def test_the_page_fits_a_phone_and_follows_the_colour_scheme(page, team):
+    page.set_viewport_size({"width": 360, "height": 700})
+    visit(page, team.server, team.tokens["ops"])
+    too_wide = "all => all.filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.id)"
+    assert page.locator("html, section > div").evaluate_all(too_wide) == []
+    brightness = "body => Number(getComputedStyle(body).backgroundColor.match(/\\d+/)[0])"
+    assert page.locator("body").evaluate(brightness) > 200
+    page.emulate_media(color_scheme="dark")
+    assert page.locator("body").evaluate(brightness) < 50
+
+
+def test_an_idle_server_says_so_and_the_page_follows_it_to_a_thousand_sessions(page):
+    with Server("--lease-seconds", "3600") as server, calling(server) as caller:
+        visit(page, server)
+        assert page.locator(".empty").all_inner_texts() == [
+            "No tenant has held memory lately.",
+            "No op has run yet.",
+            "No session is open.",
+            "Nothing is published.",
+        ]
+        caller.session = caller.open_session()
+        caller.create(np.zeros(MIB, "uint8"))
+        for _ in range(999):
+            caller.open_session()
+        page.locator("#sessions .more", has_text="and 988 more").wait_for()
+        assert len(rows(page, "sessions")) == 12
+        assert rows(page, "sessions")[0].endswith("1.0 MiB")
+
+        # The chart starts before anything was held.
+        assert page.text_content("#legend") == "anonymous 1.0 MiB"
+        page.hover("#chart", position={"x": 1, "y": 100})
+        assert page.text_content("#legend") == "anonymous 0 B"
+
+
+def test_tenants_beyond_the_colours_share_one_layer(page, tmp_path):
+    path = tmp_path / "tokens.json"
+    tokens = [create_token(path, f"team-{number}", "--admin") for number in range(10)]
+    with Server("--token-file", str(path)) as server:
+        for number, token in enumerate(tokens, 1):
+            with calling(server, token) as caller:
+                caller.create(np.zeros(number * 1024, "uint8"))
+        visit(page, server, tokens[0])
+        assert page.locator("#legend li").all_text_contents()[6:] == ["team-9 10.0 KiB", "3 more 6.0 KiB"]
+
+
+def test_a_notice_follows_the_server_through_a_shutdown_and_goes_when_it_is_back(page):
+    with Server("--threads", "1", "--grace-seconds", "100") as server:
+        visit(page, server)
+        with in_a_long_kernel(server):
+            server.process.send_signal(signal.SIGTERM)
+            wait_for_state(page, "draining")
+            assert "shutting down" in page.get_by_role("alert").inner_text()
+            server.process.kill()
+        wait_for_state(page, "unreachable")
+        assert "cannot be reached" in page.get_by_role("alert").inner_text()
+        assert page.locator("main.stale #devices").is_visible()
+        server.restart()
+        wait_for_state(page, "ready")
+        assert page.locator("#notice").is_hidden()
+
+
+def test_a_server_that_has_frozen_gets_a_notice_until_it_answers_again(page):
+    with Server() as server:
+        visit(page, server)
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            wait_for_state(page, "unreachable")
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        wait_for_state(page, "ready")
+
+
+def test_a_revoked_token_gets_a_notice(page, tmp_path):
+    path = tmp_path / "tokens.json"
+    token = create_token(path, "lab")
+    with Server("--token-file", str(path)) as server:
+        visit(page, server, token)
+        token_command(path, "revoke", "lab")
+        wait_for_state(page, "refused")
+        assert "refuses the token" in page.get_by_role("alert").inner_text()
+
+
+# A text/plain form sends NAME=VALUE, which can be made to look like JSON.
+FOREIGN_PAGE = """<form method=post enctype=text/plain action="{url}/v1/tensors">
+<input name='{{"data": ["' value='"], "dtype": "str"}}'><button>Send</button></form>"""
+POST = """url => fetch(url, {method: "POST", mode: "no-cors", body: '{"data": [1]}'}).then(() => "sent")"""
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_page_from_another_origin_cannot_create_a_tensor_on_an_anonymous_server(page, host):
+    with Server() as server:
+        html, url = FOREIGN_PAGE.format(url=server.http_url).encode(), f"{server.http_url}/v1/tensors"
+        with site(lambda path: (200, {"content-type": "text/html"}, html)) as address:
+            page.goto(address.replace("127.0.0.1", host))
+            assert page.evaluate(POST, url) == "sent"
+            with page.expect_response(url) as form:
+                page.click("button")
+        assert form.value.status == 403
+        assert server.device_stats()["handles"] == 0
+        assert server.log.count("code=forbidden") >= 2
+
+        # The same request from the server's own origin works, so it was the origin that was refused.
+        visit(page, server)
+        page.evaluate(POST, url)
+        assert server.device_stats()["handles"] == 1
