@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.support.server import Server
 
-from . import array_api, compute, files, footprint, models, protocol
+from . import array_api, compute, fairness, files, footprint, models, protocol
 from .measure import Bench, Benchmark, print_row
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "import": footprint.import_time,
     "huge": protocol.huge_transfer,
     "load": files.large_file,
+    "fairness": fairness.two_tenants,
     **models.BENCHMARKS,
 }
 _ISOLATED = "BENCHMARK_IS_ISOLATED"

@@ -1,9 +1,11 @@
 """Runs every shell example of the API's pages, and compares what it prints with the block shown below it."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,7 +42,7 @@ def check(blocks, server, folder):
     result = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", script],
         cwd=folder,
-        env=clean_environment(no_proxy="*", NO_PROXY="*"),
+        env=clean_environment(no_proxy="*", NO_PROXY="*", PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}"),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -50,8 +52,15 @@ def check(blocks, server, folder):
     assert list(map(comparable, result.stdout.split("\0"))) == [comparable(shown) for _, shown in blocks]
 
 
-def test_the_curl_examples_print_what_is_shown(server, tmp_path):
-    check(examples("http.md"), server, tmp_path)
+@pytest.mark.parametrize("page", ["http.md", "sharing.md"])
+def test_the_curl_examples_print_what_is_shown(page, server, tmp_path):
+    check(examples(page), server, tmp_path)
+
+
+def test_the_token_examples_print_what_is_shown(tmp_path):
+    (tmp_path / "tokens.json").touch()
+    with Server("--token-file", str(tmp_path / "tokens.json")) as server:
+        check(examples("tenants.md"), server, tmp_path)
 
 
 @pytest.mark.full
@@ -71,9 +80,9 @@ def test_the_server_examples_print_what_is_shown(tmp_path):
 
 def test_every_flag_and_error_code_is_documented():
     options = [option for option in typer.main.get_command(app).commands["serve"].params if not option.hidden]
-    assert re.findall(r"(?m)^\| `(--\S+)` \|.*\|.*\|$", (DOCS / "server.md").read_text()) == [
-        o.opts[0] for o in options
-    ]
+    tables = (DOCS / "server.md").read_text() + (DOCS / "limits.md").read_text()
+    assert re.findall(r"(?m)^\| `(--\S+)` \|.*\|.*\|$", tables) == [option.opts[0] for option in options]
     codes = {kind.code for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, Exception)}
     of_calls = re.findall(r"(?m)^\| `(\w+)` \| \d{3} \|", (DOCS / "http.md").read_text())
-    assert codes <= {*of_calls, *re.findall(r"`(\w+)`", (DOCS / "protocol.md").read_text())}
+    elsewhere = "".join((DOCS / page).read_text() for page in ("protocol.md", "client.md", "asyncio.md"))
+    assert codes <= {*of_calls, *re.findall(r"`(\w+)`", elsewhere)}
