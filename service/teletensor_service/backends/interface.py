@@ -11,6 +11,7 @@ from teletensor_proto.layout import Shape, Spec
 from teletensor_proto.wire import Bytes
 
 from .graph import Graph
+from .steps import Launch, NewScratch, Step
 
 # A block of device memory. It returns to the system when the last reference to it, or to a view of it, goes.
 Memory: TypeAlias = Any
@@ -86,6 +87,13 @@ class Backend(Protocol):
         """`function(*inputs, output)` for a graph with one contiguous output and no reduction.
 
         It gives the same bits as the graph's plan, and the output may be an input.
+        """
+
+    def sequence(self, steps: Sequence[Step], new_scratch: NewScratch) -> Launch:
+        """What runs the steps in order, with the bits that each gives alone. None of them can fail on its data.
+
+        It is called many times, and only the contents of the arrays change, 0-d tensors included. So all else may be
+        worked out now, or the first time. `steps.in_turn` of each `steps.plain_launch` will do.
         """
 
     def extremes(self, indices: Array, scratch: Scratch) -> Callable[[], tuple[int, int]]:

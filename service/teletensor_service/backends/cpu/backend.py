@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -17,6 +17,7 @@ from .. import portable
 from ..graph import Graph
 from ..interface import Kernel, Scratch
 from ..routines import ROUTINES
+from ..steps import Launch, NewScratch, Step, in_turn, plain_launch
 from . import fft, indexing, linalg, machine, matmul, random, reduce, rows, scan, sorting
 from .blocks import BLOCK_ELEMENTS, Blocks, Workers, ignore_float_errors
 from .elementwise import Loop
@@ -136,6 +137,9 @@ class CpuBackend:
 
     def direct(self, graph: Graph) -> Loop:
         return direct_loop(graph, self.workers)
+
+    def sequence(self, steps: Sequence[Step], new_scratch: NewScratch) -> Launch:
+        return in_turn([plain_launch(self, step, new_scratch) for step in steps])
 
     def extremes(self, indices: HostArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
         found = int(indices.min()), int(indices.max())

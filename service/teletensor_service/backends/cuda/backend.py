@@ -1,7 +1,7 @@
 """The Backend protocol over a Driver, and the table of CUDA kernels."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -15,6 +15,7 @@ from .. import portable
 from ..graph import INPUT, SCALAR, Graph, Node, Reduction, copy_graph
 from ..interface import Array, Kernel, Plan, Scratch
 from ..routines import ROUTINES
+from ..steps import Launch, NewScratch, Step, in_turn, plain_launch
 from . import fft, indexing, linalg, matmul, random, rows, scan, sorting, walk
 from .array import DeviceArray
 from .driver import DeviceMemory, Driver
@@ -146,6 +147,9 @@ class CudaBackend:
                 plan.run(arrays[-1].shape, arrays[:-1], arrays[-1:], (), _no_scratch)
 
         return run
+
+    def sequence(self, steps: Sequence[Step], new_scratch: NewScratch) -> Launch:
+        return in_turn([plain_launch(self, step, new_scratch) for step in steps])
 
     def extremes(self, indices: DeviceArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
         pair, fetch = self.slots.take(indices.dtype)
