@@ -2,16 +2,17 @@
 
 import contextlib
 import json
+import zlib
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from teletensor_proto import dtypes
+from teletensor_proto import dtypes, wire
 from teletensor_proto.ops import OPS
 from teletensor_proto.ops.params import REQUIRED
-from tests.api.callers import RefusedError, assert_same
+from tests.api.callers import HttpCaller, RefusedError, assert_same
 
 ARRAYS = [
     *(np.arange(6).reshape(2, 3).astype(dtypes.as_dtype(name)) for name in dtypes.NAMES),
@@ -120,3 +121,51 @@ def test_junk_documents_are_taken_or_refused(http):
 
     check()
     assert http.held() == (0, 0)
+
+
+@pytest.fixture
+def on_two_devices(two_cpus_server):
+    """A session with the tensor 1 on the first device, and 2 on the second."""
+    caller = HttpCaller(two_cpus_server)
+    with caller.connection:
+        caller.session = caller.open_session()
+        caller.send([["zeros", [1 + at], [], {"shape": [1], "device": f"cpu:{at}"}, None] for at in range(2)])
+        yield caller
+        caller.close_session(caller.session)
+
+
+def test_a_move_cannot_make_a_tensor_with_one_of_the_servers_own_ids(on_two_devices):
+    reply = on_two_devices.send([["to_device", [-1], [1], {"device": "cpu:1"}, None]], ["sync"])
+    assert "is not a positive id" in reply.error["message"]
+    assert on_two_devices.stats()["handles"] == 2
+
+
+@pytest.mark.parametrize(
+    ("query", "items"),
+    [
+        (["describe"], [1, 2]),
+        (["buffers"], [1, 2]),
+        (["read"], [[1, 0, 1], [2, 0, 1]]),
+        (["reopen", "name", "version"], [[3, 0], [4, 0]]),
+    ],
+)
+def test_a_query_cannot_repeat_its_items_without_end(on_two_devices, query, items):
+    most = items * (wire.MOST_DESCRIBED // 2)
+    assert on_two_devices.send(query=[*query, most + items]).error["code"] == "too_large"
+    assert (on_two_devices.send(query=[*query, most]).error or {}).get("code") != "too_large"
+
+
+def test_a_query_may_name_each_of_very_many_tensors_once(on_two_devices):
+    ids = range(3, wire.MOST_DESCRIBED + 9)
+    reply = on_two_devices.send([["clone", [each], [2], None, None] for each in ids], ["describe", [1, *ids]])
+    assert [row[0] for row in reply.result] == [1, *ids]
+
+
+def test_a_run_may_name_one_output_very_often(http):
+    answer = http.post("/v1/run", {"inputs": {"x": {"data": 1}}, "outputs": ["x"] * (wire.MOST_DESCRIBED + 1)})
+    assert answer["outputs"]["x"]["data"] == 1
+
+
+def test_a_small_listing_that_stands_for_millions_of_values_is_refused(http):
+    listing = zlib.compress(b'[["list"' + b',["set"]' * 3_000_000 + b"],[]]")
+    assert http.send(query=["publish", "vast", [], False, False], data=listing).error["code"] == "too_large"

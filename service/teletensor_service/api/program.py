@@ -96,6 +96,7 @@ async def run_program(
 ) -> dict[str, HostTensor]:
     if len(inputs) + len(steps) + len(wanted) > (most := calls.registry.limits.batch_ops):
         raise TooLargeError(f"one call has at most {most:,} inputs, ops and outputs (--max-batch-ops)")
+    wanted = list(dict.fromkeys(wanted))
     session = calls.session(session_id, [value.id for value in inputs.values() if isinstance(value, TensorRef)])
     names = {name: session.new_tensor_id() for name in inputs}
     with session.temporaries(*names.values()) as made, _naming_the_step():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from teletensor_proto import dtypes, wire
-from teletensor_proto.errors import MalformedError, shown
+from teletensor_proto.errors import MalformedError, TooLargeError, shown
 
 from . import transfers
 from .marks import InheritedError, require_passed
@@ -29,7 +29,11 @@ def is_quick(query: wire.Query | None) -> bool:
 
 
 def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
+    # An id costs its sender one byte, and the server a hundred times that, which no quota counts.
+    most_items = max(wire.MOST_DESCRIBED, len(table.handles))
     match query:
+        case (wire.READ | wire.DESCRIBE | wire.BUFFERS, tuple(items)) if len(items) > most_items:
+            raise TooLargeError(f"one query asks about at most {wire.MOST_DESCRIBED:,} tensors, or each one once")
         case (wire.READ, ((int(tensor_id), 0, None),)):
             spec = table.find(tensor_id).spec
             first = (tensor_id, 0, min(spec.size, wire.CHUNK_BYTES // spec.dtype.itemsize))

@@ -166,7 +166,8 @@ def _joined(whole: Outcome, part: Outcome) -> Outcome:
     if isinstance(whole.result, dict):
         result = {name: count + result[name] for name, count in whole.result.items()}
     elif isinstance(whole.result, list):
-        result = whole.result + result
+        whole.result.extend(result)
+        result = whole.result
     return Outcome(None, result, b"".join((whole.data, part.data)))
 
 

@@ -61,6 +61,9 @@ class Routes:
         if not wire.is_well_formed(instruction):
             return [Stretch(self._devices[0], [instruction])]
         name, outputs, operands, attrs, site = instruction
+        # Negative ids are the server's own. A move is made of strict jobs, in which an engine would allow them.
+        if not strict and any(output <= 0 for output in outputs):
+            return [Stretch(self._devices[0], [instruction])]
         if taken := [output for output in outputs if output in self._homes]:
             return [Stretch(self._homes[taken[0]], [instruction])]
         homes = [self._homes[each] for each in operands if type(each) is int and each in self._homes]
@@ -82,12 +85,13 @@ class Routes:
 
     def parts(self, query: Query) -> list[tuple[str, Query]]:
         """The queries, each for one device, whose answers in this order make up the answer."""
+        most_items = max(wire.MOST_DESCRIBED, len(self._homes))
         match query:
             case (wire.SYNC | wire.STATS,) | (wire.DESCRIBE, None):
                 return [(device, query) for device in self._devices]
             case (wire.FILL, tensor_id):
                 return [(self._home(tensor_id), query)]
-            case (wire.READ | wire.DESCRIBE | wire.BUFFERS as name, tuple(items)) if items:
+            case (wire.READ | wire.DESCRIBE | wire.BUFFERS as name, tuple(items)) if 0 < len(items) <= most_items:
                 runs: list[tuple[str, list[Any]]] = []
                 for item in items:
                     device = self._home(item[0] if type(item) is tuple and item else item)

@@ -9,6 +9,7 @@ from teletensor_proto.errors import (
     MalformedError,
     NotPublishedError,
     TeletensorError,
+    TooLargeError,
     error_to_wire,
     shown,
 )
@@ -53,6 +54,8 @@ def begin(catalog: Catalog, session: Session, query: wire.Query, data: wire.Byte
             catalog.release(session, first_id)
             return Outcome()
         case (wire.REOPEN, name, str(version), tuple(pairs)) if all(map(_is_pair, pairs)):
+            if len(pairs) > wire.MOST_DESCRIBED:
+                raise TooLargeError(f"one query reopens at most {wire.MOST_DESCRIBED:,} tensors")
             return _reopen(catalog, session, name, version, pairs)
     raise MalformedError(f"unknown query {shown(query)}")
 
