@@ -9,11 +9,11 @@ It starts an embedded server, unless TELETENSOR_URL names another.
 import argparse
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 import teletensor as tt
 
@@ -22,12 +22,14 @@ FILES = ["config.json", "model.safetensors", "sentence_bert_config.json", "token
 SENTENCES = ["A cat sits on the mat.", "A kitten rests on a rug.", "Stocks fell on Monday."]
 BATCH_SIZE = 32
 
+Weights = dict[str, tt.Tensor]
+
 
 class Encoder:
     """A sentence-transformers model that is a BERT with mean pooling, on the current session's server."""
 
-    def __init__(self, model: str = MODEL) -> None:
-        """`model` is a folder, or a name on the Hugging Face Hub."""
+    def __init__(self, model: str = MODEL, load: Callable[[Path], Weights] = tt.load) -> None:
+        """`model` is a folder, or a name on the Hugging Face Hub. `load` gives the tensors of its file of weights."""
         folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=FILES))
         if missing := [name for name in FILES if not (folder / name).is_file()]:
             raise ValueError(f"{model} has no {', '.join(missing)}")
@@ -40,15 +42,18 @@ class Encoder:
         self.tokenizer.enable_truncation(
             json.loads((folder / "sentence_bert_config.json").read_text())["max_seq_length"]
         )
-        self.weights: dict[str, tt.Tensor] = tt.load(folder / "model.safetensors")
+        self.weights = load(folder / "model.safetensors")
 
     def __call__(self, sentences: Sequence[str]) -> tt.Tensor:
         """A unit vector for each sentence. The work is only queued: reading the result is the one round trip."""
-        starts = range(0, len(sentences), BATCH_SIZE)
-        return tt.concat([self.encode_batch(sentences[start : start + BATCH_SIZE]) for start in starts])
+        return tt.concat([self.encode_batch(batch) for batch in self.tokenize(sentences)])
 
-    def encode_batch(self, sentences: Sequence[str]) -> tt.Tensor:
-        encodings = self.tokenizer.encode_batch(list(sentences))
+    def tokenize(self, sentences: Sequence[str]) -> list[list[Encoding]]:
+        """In batches, each padded to its longest sentence."""
+        starts = range(0, len(sentences), BATCH_SIZE)
+        return [self.tokenizer.encode_batch(list(sentences[start : start + BATCH_SIZE])) for start in starts]
+
+    def encode_batch(self, encodings: Sequence[Encoding]) -> tt.Tensor:
         ids = tt.asarray([encoding.ids for encoding in encodings])
         is_token = tt.asarray([encoding.attention_mask for encoding in encodings]) == 1
 
