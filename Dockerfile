@@ -1,10 +1,12 @@
 # docker build -t teletensor .
 # docker build -t teletensor:cuda --target cuda .
+# docker build -t teletensor:embedding --target embedding .
 
 FROM python:3.13-slim AS base
+# On this address the server starts only with --token-file or --allow-anonymous. That choice is the operator's.
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore TELETENSOR_HOST=0.0.0.0
 WORKDIR /app
-COPY docker/healthcheck.py ./
+COPY docker/healthcheck.py docker/manage_tokens.py ./
 # A volume that is mounted here for --data-dir takes this mode, and so the server's user can write to it.
 RUN mkdir -m 1777 data
 EXPOSE 8000 50051
@@ -19,8 +21,20 @@ COPY proto proto
 COPY service service
 RUN pip wheel --no-deps --wheel-dir dist .
 
-# Both targets first install the project without its code. That layer holds the dependencies, and is rebuilt
-# only when pyproject.toml changes.
+# The targets first install the project without its code. That layer holds the dependencies, and is rebuilt
+# only when those change.
+
+# The example service. It is a client, so it has none of the server's dependencies.
+FROM base AS embedding
+COPY pyproject.toml examples/embedding_service/requirements.txt ./
+RUN touch README.md && pip install . --requirement requirements.txt
+COPY --from=wheel /app/dist dist
+RUN pip install --no-deps --force-reinstall dist/*.whl
+COPY examples/embed.py ./
+COPY examples/embedding_service embedding_service
+ENV UVICORN_HOST=0.0.0.0 WEB_CONCURRENCY=2 HF_HOME=/app/data HOME=/tmp
+USER 10001:10001
+ENTRYPOINT ["uvicorn", "embedding_service.app:app"]
 
 # The CUDA libraries come as Python packages and the driver comes from the host, so the base is the same.
 FROM base AS cuda

@@ -59,7 +59,7 @@ test: lint
 	$(RUN) -m pytest -m "not full and not soak" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-full: $(call needs,dev torch transformers probes)
-	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose
+	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose prometheus
 	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "full and not soak" $(ARGS)
 
 ifeq ($(CUDA_EXTRA),)
