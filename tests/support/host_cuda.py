@@ -24,7 +24,8 @@ from teletensor_proto.dtypes import DType, Kind
 from teletensor_proto.wire import Bytes
 from teletensor_service.backends import cuda
 from teletensor_service.backends.cuda.backend import CudaBackend
-from teletensor_service.backends.cuda.driver import BLOCK, DeviceMemory, Gemm, Launcher, Library, Matrices
+from teletensor_service.backends.cuda.driver import BLOCK, CaptureError, DeviceMemory, Gemm, Launcher, Library, Matrices
+from tests.support.host_cuda_streams import HostStream
 
 _STAND_INS = Path(__file__).with_name("host_cuda_include")
 _HEADERS = Path(cuda.__file__).with_name("include")
@@ -101,6 +102,10 @@ class HostDriver:
 
     def __init__(self) -> None:
         self.memories: weakref.WeakSet[HostMemory] = weakref.WeakSet()
+        self.main = HostStream(self._refuse_in_capture, late=False)
+        self.side = HostStream(self._refuse_in_capture, late=True)
+        self._captured: list[Callable[[], None]] | None = None
+        self._capture_is_void = False
 
     def attach(self) -> None:
         pass
@@ -109,30 +114,44 @@ class HostDriver:
         return _CAPACITY
 
     def allocate(self, nbytes: int) -> HostMemory:
+        self._refuse_in_capture()
         if nbytes > _CAPACITY:
             raise MemoryError(f"the stand-in device has {_CAPACITY} bytes")
         memory = HostMemory(nbytes)
         self.memories.add(memory)
         return memory
 
+    def allocate_pinned(self, nbytes: int) -> HostMemory:
+        self._refuse_in_capture()
+        return HostMemory(nbytes)
+
     def to_device(self, address: int, data: Bytes) -> None:
-        ctypes.memmove(address, bytes(data), memoryview(data).nbytes)
+        self._refuse_in_capture()
+        self.main.submit(functools.partial(ctypes.memmove, address, bytes(data), memoryview(data).nbytes))
 
     def to_host(self, address: int, nbytes: int) -> bytes:
+        self.main.record().synchronize()
         return ctypes.string_at(address, nbytes)
 
     def load(self, source: str) -> Launcher:
+        self._refuse_in_capture()
         launch = _launch_function()
         library = ctypes.CDLL(_build(source, _KERNEL_FLAGS))
 
-        def launcher(blocks: int, parameter: bytes) -> None:
-            assert 0 < blocks < 2**31
-            assert len(parameter) == library.parameter_bytes() <= 4096
+        def run(blocks: int, parameter: bytes) -> None:
+            if loaded() is None:
+                raise RuntimeError(f"this kernel was unloaded before it ran:\n{source}")
             with _ONE_LAUNCH:
                 fault = launch(library.run, blocks, parameter)
             if fault:
                 raise RuntimeError(f"{fault.decode()} in this kernel:\n{source}")
 
+        def launcher(blocks: int, parameter: bytes) -> None:
+            assert 0 < blocks < 2**31
+            assert len(parameter) == library.parameter_bytes() <= 4096
+            self._start(functools.partial(run, blocks, parameter))
+
+        loaded = weakref.ref(launcher)
         return launcher
 
     def has_gemm(self, dtype: DType) -> bool:
@@ -141,20 +160,55 @@ class HostDriver:
     def gemm(self, product: Gemm) -> None:
         assert self.has_gemm(product.dtype)
         assert not product.out.transposed
-        wide = dtypes.widened(product.dtype)
-        left = _matrices(product, product.left, product.rows, product.inner)
-        right = _matrices(product, product.right, product.inner, product.columns)
-        with np.errstate(all="ignore"):
-            _matrices(product, product.out, product.rows, product.columns)[...] = left.astype(wide) @ right.astype(wide)
+        self._start(functools.partial(_multiply, product))
 
     @contextlib.contextmanager
     def library(self, allocate: Callable[[int], DeviceMemory]) -> Iterator[Library]:
         """NumPy, which takes its temporaries from its own heap."""
+        self.main.record().synchronize()
         with np.errstate(all="ignore"):
             yield Library(np, _contiguous_at)
 
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Like a real graph, the result holds only addresses and values, and calls none of the backend's code."""
+        self._refuse_in_capture()
+        captured = self._captured = []
+        self._capture_is_void = False
+        try:
+            work()
+        finally:
+            self._captured = None
+        if self._capture_is_void:
+            raise CaptureError("an earlier error has voided the capture")
+
+        def replay() -> None:
+            self._refuse_in_capture()
+            for each in captured:
+                self.main.submit(each)
+
+        return replay
+
     def synchronize(self) -> None:
-        pass
+        self.main.record().synchronize()
+
+    def _start(self, work: Callable[[], None]) -> None:
+        if self._captured is None:
+            self.main.submit(work)
+        else:
+            self._captured.append(work)
+
+    def _refuse_in_capture(self) -> None:
+        if self._captured is not None:
+            self._capture_is_void = True
+            raise CaptureError("this call is not allowed while a graph is captured")
+
+
+def _multiply(product: Gemm) -> None:
+    wide = dtypes.widened(product.dtype)
+    left = _matrices(product, product.left, product.rows, product.inner)
+    right = _matrices(product, product.right, product.inner, product.columns)
+    with np.errstate(all="ignore"):
+        _matrices(product, product.out, product.rows, product.columns)[...] = left.astype(wide) @ right.astype(wide)
 
 
 def _contiguous_at(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from teletensor_service.backends.cuda import CudaUnavailableError, program
@@ -53,6 +54,24 @@ def rig(request):
     rig.backend.wait()
     if isinstance(rig.backend.driver, HostDriver):
         assert all(memory.guards_are_intact() for memory in rig.memories)
+
+
+@pytest.fixture
+def fall_behind(rig):
+    """`fall_behind()` makes what is queued next on the main stream run long after the call that queues it."""
+    driver = rig.backend.driver
+    if isinstance(driver, HostDriver):
+        yield lambda: setattr(driver.main, "late", True)
+        rig.backend.wait()
+        driver.main.late = False
+        return
+    x, out = (rig.empty((4096, 4096), np.float32) for _ in range(2))
+
+    def keep_busy():
+        for _ in range(20):
+            rig.backend.kernels["matmul"](rig.backend, rig.scratch, out, x, x)
+
+    yield keep_busy
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
 from teletensor_service.backends.cuda import matmul
-from teletensor_service.backends.cuda.cupy_driver import cublas_arguments
+from teletensor_service.backends.cuda.cublas import gemm_arguments
 from teletensor_service.backends.cuda.driver import Gemm, Matrices
 from tests.backends.cuda.rig import BFLOAT16, assert_close, assert_same, random
 from tests.support.host_cuda import array_at
@@ -74,6 +74,39 @@ def test_half_precision_products_are_summed_in_float32(rig, dtype):
     assert_same(rig.call("matmul", (2, 2), dtype, ones, ones.T), np.full((2, 2), 8192, dtype))
 
 
+def unaligned_for_tensor_cores(dtype):
+    x, y = random((2, 24, 24), dtype, 1), random((2, 24, 24), dtype, 2)
+    yield from ((x[0, :9, :11], y[0, :11, :13]), (x[0, :11, :9].T, y[0, :13, :11].T), (x[:, :9, 1:17], y[0, :16]))
+    yield from (
+        (x[:, :, :9], np.broadcast_to(y[0, :9, :10], (2, 9, 10))),
+        (x[0].ravel()[:160].reshape(8, 20), y[0, :20]),
+    )
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_large_half_precision_products_reach_gemm_in_whole_aligned_rows(rig, spy, monkeypatch, dtype):
+    if not rig.backend.driver.has_gemm(dtype):
+        pytest.skip("this GPU has no bfloat16 tensor cores")
+    monkeypatch.setattr(matmul, "_LEAST_SIDE_TO_PAD", 8)
+    calls, operands = spy("gemm"), list(unaligned_for_tensor_cores(dtype))
+    for x1, x2 in operands:
+        check_product(rig, x1, x2)
+    assert len(calls) == len(operands)
+    for (product,) in calls:
+        assert product.dtype == dtype
+        assert product.inner % 8 == product.columns % 8 == product.rows % 8 * product.left.transposed == 0
+        for matrices in (product.left, product.right, product.out):
+            assert matrices.address % 16 == matrices.row_stride % 8 == matrices.batch_stride % 8 == 0
+
+
+def test_a_large_half_precision_product_is_copied_only_where_it_is_unaligned(rig):
+    x, y = random((257, 256), FLOAT16, 1), random((257, 256), FLOAT16, 2)
+    check_product(rig, x, y[:256].T)
+    assert rig.scratch_bytes == 0
+    check_product(rig, x, y.T)
+    assert rig.scratch_bytes == (256 + 257) * 264 * 2
+
+
 def test_a_gpu_without_bfloat16_gemm_goes_through_float32(rig, monkeypatch):
     monkeypatch.setattr(rig.backend.driver, "has_gemm", lambda dtype: dtype == FLOAT32)
     check_product(rig, random((4, 300), BFLOAT16), random((300, 3), BFLOAT16))
@@ -129,7 +162,7 @@ def test_the_arguments_for_cublas_mean_the_same_product_in_column_major_terms(le
         batch,
         _,
         _,
-    ) = cublas_arguments(product, 0, 0)
+    ) = gemm_arguments(product, 0, 0)
 
     def column_major(address, transposed, rows, columns, leading, stride):
         steps = (leading, 1) if transposed else (1, leading)

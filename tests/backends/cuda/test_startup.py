@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from teletensor_service.backends.cuda import CudaUnavailableError, open_cuda, startup
+from teletensor_service.backends.cuda import CudaUnavailableError, cublas, open_cuda, startup
 from teletensor_service.backends.cuda.cupy_driver import explain_driver, require_device
 from teletensor_service.backends.cuda.nvrtc import CompileError, Compiler
 from teletensor_service.backends.cuda.program import Program
@@ -21,6 +21,12 @@ def test_without_nvrtc_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(CudaUnavailableError, match=r"NVRTC cannot be loaded.*cuda12"):
         Compiler(90)
+
+
+def test_without_cublas_the_error_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    with pytest.raises(CudaUnavailableError, match=r"cuBLAS cannot be loaded.*cuda12"):
+        cublas.load_library()
 
 
 @pytest.mark.parametrize(

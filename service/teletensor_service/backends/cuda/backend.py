@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,17 +13,18 @@ from teletensor_proto.wire import Bytes
 
 from .. import portable
 from ..graph import INPUT, SCALAR, Graph, Node, Reduction, copy_graph
-from ..interface import Array, Kernel, Plan, Scratch
+from ..interface import Array, Kernel, Plan, Scratch, Verdict
 from ..routines import ROUTINES
-from ..steps import Launch, NewScratch, Step, in_turn, plain_launch
-from . import fft, indexing, linalg, matmul, random, rows, scan, sorting, walk
+from ..steps import Launch, NewScratch, Step
+from . import fft, indexing, linalg, matmul, random, replay, rows, scan, sorting, walk
 from .array import DeviceArray
 from .driver import DeviceMemory, Driver
 from .fused import ElementwisePlan, ReductionPlan
 from .program import KernelCache, Program, blocks_for, instance
 from .slots import Slots
+from .transfers import Transfers
 
-# The rest is for loaded kernels, cuBLAS's workspace and what cudaMalloc loses to rounding.
+# The rest is for loaded kernels, staging buffers, graphs and what cudaMalloc loses to rounding.
 _SHARE_OF_MEMORY = 0.9
 _CACHED_PLANS = 512
 
@@ -42,8 +43,27 @@ def _no_scratch(shape: Shape, dtype: DType) -> NoReturn:
     raise ValueError("this graph has too many operands to run without scratch space")
 
 
+def _noting_writes(kernel: Kernel) -> Kernel:
+    """Nothing says which of its arrays a kernel writes, so all count as written."""
+
+    def noting(backend: "CudaBackend", scratch: Scratch, *arrays: Array, **arguments: Any) -> Verdict | None:
+        try:
+            return kernel(backend, scratch, *arrays, **arguments)
+        finally:
+            backend.transfers.note_writes(arrays)
+
+    return noting
+
+
+# These call CuPy's array functions, which may wait or copy from the host, so no graph can hold them.
+_LIBRARY_KERNELS: dict[str, Kernel] = {
+    **{name: linalg.factorization_kernel(name) for name in ROUTINES},
+    "solve": linalg.solve,
+    **{name: fft.transform_kernel(name) for name in ("fftn", "ifftn", "rfftn", "irfftn")},
+}
 KERNELS: dict[str, Kernel] = {
     **portable.KERNELS,
+    **_LIBRARY_KERNELS,
     "arange": _arange,
     "index": indexing.index,
     "index_assign": indexing.index_assign,
@@ -58,9 +78,6 @@ KERNELS: dict[str, Kernel] = {
     "random_uniform": random.uniform,
     "random_normal": random.normal,
     "random_integers": random.integers,
-    **{name: linalg.factorization_kernel(name) for name in ROUTINES},
-    "solve": linalg.solve,
-    **{name: fft.transform_kernel(name) for name in ("fftn", "ifftn", "rfftn", "irfftn")},
     "argmax": rows.position_kernel("argmax"),
     "argmin": rows.position_kernel("argmin"),
     "matmul": matmul.matmul,
@@ -75,13 +92,14 @@ class CudaBackend:
     # A launch costs the same however little it does, so fusing always pays.
     fuse_from = 0
     asynchronous = True
-    kernels: Mapping[str, Kernel] = KERNELS
+    kernels: Mapping[str, Kernel] = {name: _noting_writes(kernel) for name, kernel in KERNELS.items()}
 
     def __init__(self, driver: Driver, device: str) -> None:
         self.driver = driver
         self.device = device
         self.description = driver.description
         self.cache = KernelCache(driver)
+        self.transfers = Transfers(driver)
         # The engine caches its plans; this is for those behind copies and kernels.
         self._plans = functools.lru_cache(_CACHED_PLANS)(self._new_plan)
         self.slots = Slots(driver)
@@ -105,14 +123,14 @@ class CudaBackend:
         if (given := memoryview(data).nbytes) != target.nbytes:
             raise ValueError(f"{given} bytes cannot fill an array of {target.nbytes}")
         if given:
-            self.driver.to_device(target.address, data)
+            self.transfers.upload(target, data)
 
     def download(self, source: DeviceArray, scratch: Scratch) -> bytes:
         if not source.contiguous:
             packed = scratch(source.shape, source.dtype)
             self.copy(packed, source)
             source = packed
-        return self.driver.to_host(source.address, source.nbytes) if source.size else b""
+        return self.transfers.download(source) if source.size else b""
 
     def copy(self, target: DeviceArray, source: Array) -> None:
         if target.size:
@@ -136,8 +154,8 @@ class CudaBackend:
 
     def _new_plan(self, graph: Graph) -> Plan:
         if graph.reduction is None:
-            return ElementwisePlan(graph, self.cache)
-        return ReductionPlan(graph, graph.reduction, self.cache)
+            return ElementwisePlan(graph, self.cache, self.transfers)
+        return ReductionPlan(graph, graph.reduction, self.cache, self.transfers)
 
     def direct(self, graph: Graph) -> Callable[..., None]:
         plan = self.plan(graph)
@@ -149,7 +167,7 @@ class CudaBackend:
         return run
 
     def sequence(self, steps: Sequence[Step], new_scratch: NewScratch) -> Launch:
-        return in_turn([plain_launch(self, step, new_scratch) for step in steps])
+        return replay.sequence(self, steps, new_scratch, _LIBRARY_KERNELS)
 
     def extremes(self, indices: DeviceArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
         pair, fetch = self.slots.take(indices.dtype)
@@ -158,4 +176,4 @@ class CudaBackend:
         return fetch
 
     def wait(self) -> None:
-        self.driver.synchronize()
+        self.transfers.wait()

@@ -24,6 +24,10 @@ FUNCTIONS = frozenset(
 )
 # They work on bits, so half precision is not widened for them.
 _IN_OWN_DTYPE = frozenset({"copysign", "nextafter", "signbit"})
+_PACK_BYTES = 16
+# A graph's code and its packs' registers are repeated for each element of a pack, so a large graph gets a narrow one.
+_MOST_UNROLLED_NODES = 256
+_MOST_PACKED_ELEMENTS = 64
 
 
 def array_count(graph: Graph) -> int:
@@ -39,35 +43,51 @@ def function_header(graph: Graph) -> str:
     return "complex" if any(dtypes.kind_of(node.dtype) is Kind.COMPLEX for node in graph.nodes) else "real"
 
 
+def pack_width(graph: Graph) -> int:
+    """How many neighbouring elements a thread takes: 128 bits of the widest array, if the graph is not too large."""
+    arrays = [*(graph.nodes[number] for number in graph.outputs), *(n for n in graph.nodes if n.kernel == INPUT)]
+    width = _PACK_BYTES // max(node.dtype.itemsize for node in arrays or graph.nodes)
+    most = min(_MOST_UNROLLED_NODES // len(graph.nodes), _MOST_PACKED_ELEMENTS // array_count(graph))
+    while width > max(most, 1):
+        width //= 2
+    return width
+
+
 def graph_struct(graph: Graph) -> str:
-    fields: list[str] = []
-    loads: list[str] = []
+    packs: list[str] = []
     steps: list[str] = []
     word = 0
     for number, node in enumerate(graph.nodes):
         kind = c_type(node.dtype)
         if node.kernel == INPUT:
-            fields.append(f"{kind} v{number};")
-            loads.append(f"load<{kind}>(cursor.at[{len(graph.outputs) + len(loads)}])")
-            value = f"inputs.v{number}"
+            packs.append(f"const auto in{number} = load_pack<{kind}, WIDTH>(span, {len(graph.outputs) + len(packs)});")
+            value = f"in{number}.at[item]"
         elif node.kernel == SCALAR:
             value = f"scalar<{kind}>(scalars + {word})"
             word += scalar_width(node.dtype)
         else:
             value = f"cast<{kind}>({_computed(node)})"
         steps.append(f"const {kind} v{number} = {value};")
-    steps += (f"store(cursor.at[{array}], v{number:d});" for array, number in enumerate(graph.outputs))
+    results = {f"out{array}": number for array, number in enumerate(graph.outputs)}
+    ending = [f"store_pack(span, {array}, {name});" for array, name in enumerate(results)]
     if graph.reduction:
-        steps.append(f"return v{graph.reduction.source:d};")
+        results["reduced"] = graph.reduction.source
+        ending.append("return reduced;")
+    for name, number in results.items():
+        packs.append(f"Pack<{c_type(graph.nodes[number].dtype)}, WIDTH> {name} = {{}};")
+        steps.append(f"{name}.at[item] = v{number:d};")
     return "\n".join(
         (
             "struct Graph {",
             f"    static constexpr int ARRAYS = {array_count(graph)}, SCALAR_WORDS = {word};",
-            "    using Element = Cursor<ARRAYS>;",
-            f"    struct Inputs {{ {' '.join(fields)} }};",
-            f"    static DEVICE Inputs fetch(const Element& cursor) {{ return {{{', '.join(loads)}}}; }}",
-            "    static DEVICE auto apply(Words scalars, const Element& cursor, const Inputs& inputs) {",
-            *(f"        {step}" for step in steps),
+            "    template <int WIDTH> static DEVICE auto run(Words scalars, const Span<ARRAYS>& span) {",
+            *(f"        {line}" for line in packs),
+            "#pragma unroll",
+            "        for (int item = 0; item < WIDTH; ++item) {",
+            "            if (item >= span.count) continue;",
+            *(f"            {line}" for line in steps),
+            "        }",
+            *(f"        {line}" for line in ending),
             "    }",
             "};",
         )

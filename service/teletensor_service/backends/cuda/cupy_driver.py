@@ -4,30 +4,24 @@ CuPy's own pool is never used, so no array is allocated behind the engine's acco
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
 from teletensor_proto.layout import Shape
 from teletensor_proto.wire import Bytes
 
-from .driver import BLOCK, CudaUnavailableError, DeviceMemory, Gemm, Launcher, Library
+from .cublas import Cublas
+from .driver import BLOCK, CaptureError, CudaUnavailableError, DeviceMemory, Event, Gemm, Launcher, Library
 from .nvrtc import INSTALL_HINT, Compiler
 
-# From CUDA's and cuBLAS's headers; CuPy does not export them all.
+# From CUDA's headers; CuPy does not export them.
 _OUT_OF_MEMORY = 2
 _NO_DEVICE = 100
-_COMPUTE_32F = 68  # full float32: TF32 is another compute type
-_COMPUTE_64F = 70
-_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
-_DEFAULT_ALGORITHM = -1
-_DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}
-
-_FIRST_WITH_BFLOAT16_GEMM = 80
 
 
 def _import_cupy() -> Any:
@@ -37,14 +31,6 @@ def _import_cupy() -> Any:
         cause = "is not installed" if error.name == "cupy" else f"cannot be imported ({error})"
         raise CudaUnavailableError(f"CuPy {cause}; {INSTALL_HINT}") from error
     return cupy
-
-
-def _import_cublas() -> Any:
-    try:
-        from cupy.cuda import cublas
-    except ImportError as error:
-        raise CudaUnavailableError(f"cuBLAS cannot be loaded ({error}); {INSTALL_HINT}") from error
-    return cublas
 
 
 def _count_devices(runtime: Any) -> int:
@@ -75,6 +61,28 @@ def require_device(ordinal: int, count: int) -> None:
         raise CudaUnavailableError(f"there is no such device: there {present}")
 
 
+class _Stream:
+    def __init__(self, cuda: Any, refuse_in_capture: Callable[[str], None]) -> None:
+        self._cuda = cuda
+        self._refuse_in_capture = refuse_in_capture
+        self.cupy_stream = cuda.Stream(non_blocking=True)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._refuse_in_capture("a transfer")
+        # CUDA tells the direction from the addresses.
+        runtime = self._cuda.runtime
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self.cupy_stream.ptr)
+
+    def record(self) -> Event:
+        self._refuse_in_capture("an event")
+        event: Event = self.cupy_stream.record(self._cuda.Event(disable_timing=True))
+        return event
+
+    def wait_for(self, event: Event) -> None:
+        self._refuse_in_capture("an event")
+        self.cupy_stream.wait_event(event)
+
+
 class CupyDriver:
     def __init__(self, ordinal: int) -> None:
         self._cupy = _import_cupy()
@@ -87,11 +95,11 @@ class CupyDriver:
         self._capability: int = 10 * properties["major"] + properties["minor"]
         self.description = f"{properties['name'].decode()}, compute capability {self._capability / 10}"
         self._compiler = Compiler(self._capability)
-        self._stream = self._cuda.Stream(non_blocking=True)
-        self._cublas = _import_cublas()
-        # A handle of our own, whose math mode nothing else can change. It lasts as long as the process.
-        self._handle = self._cublas.create()
-        self._cublas.setMathMode(self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
+        self._capturing = False
+        self.main = _Stream(self._cuda, self._refuse_in_capture)
+        self.side = _Stream(self._cuda, self._refuse_in_capture)
+        self._stream = self.main.cupy_stream
+        self._cublas = Cublas(self._capability, self._stream.ptr, self.allocate)
 
     def attach(self) -> None:
         self._runtime.setDevice(self._ordinal)
@@ -102,22 +110,30 @@ class CupyDriver:
         return int(free)
 
     def allocate(self, nbytes: int) -> DeviceMemory:
+        # Plain cudaMalloc, not CuPy's pool. The cudaFree that ends it waits for the device.
+        return self._allocate(self._cuda.Memory, nbytes)
+
+    def allocate_pinned(self, nbytes: int) -> DeviceMemory:
+        return self._allocate(self._cuda.PinnedMemory, nbytes)
+
+    def _allocate(self, kind: Callable[[int], DeviceMemory], nbytes: int) -> DeviceMemory:
+        self._refuse_in_capture("an allocation")
         try:
-            # Plain cudaMalloc, not CuPy's pool. The cudaFree that ends it waits for the device.
-            memory: DeviceMemory = self._cuda.Memory(nbytes)
+            return kind(nbytes)
         except self._runtime.CUDARuntimeError as error:
             if error.status == _OUT_OF_MEMORY:
                 raise MemoryError(str(error)) from None
             raise
-        return memory
 
     def to_device(self, address: int, data: Bytes) -> None:
+        self._refuse_in_capture("a transfer")
         # CUDA has read pageable memory, into a staging buffer at least, by the time that it returns.
         host = np.frombuffer(data, np.uint8)
         kind = self._runtime.memcpyHostToDevice
         self._runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, kind, self._stream.ptr)
 
     def to_host(self, address: int, nbytes: int) -> bytes:
+        self._refuse_in_capture("a transfer")
         host = np.empty(nbytes, np.uint8)
         kind = self._runtime.memcpyDeviceToHost
         self._runtime.memcpyAsync(host.ctypes.data, address, nbytes, kind, self._stream.ptr)
@@ -125,6 +141,7 @@ class CupyDriver:
         return host.tobytes()
 
     def load(self, source: str) -> Launcher:
+        self._refuse_in_capture("loading a kernel")
         module = self._cuda.Module()
         module.load(self._compiler.compile(source))
         function, stream = module.get_function("run"), self._stream
@@ -136,18 +153,16 @@ class CupyDriver:
         return launch
 
     def has_gemm(self, dtype: DType) -> bool:
-        name = dtypes.name_of(dtype)
-        return name in _DATA_TYPES and (name != "bfloat16" or self._capability >= _FIRST_WITH_BFLOAT16_GEMM)
+        return self._cublas.takes(dtype)
 
     def gemm(self, product: Gemm) -> None:
-        with self._stream:  # CuPy gives cuBLAS the thread's current stream
-            factors = np.array([1, 0], dtypes.widened(product.dtype))
-            one = factors.ctypes.data
-            self._cublas.gemmStridedBatchedEx(self._handle, *cublas_arguments(product, one, one + factors.itemsize))
+        self._cublas.gemm(product)
 
     @contextlib.contextmanager
     def library(self, allocate: Callable[[int], DeviceMemory]) -> Iterator[Library]:
         import cupyx
+
+        self._refuse_in_capture("a call of CuPy's array functions")
 
         def pointer(address: int, nbytes: int, owner: DeviceMemory | None = None) -> Any:
             return self._cuda.MemoryPointer(self._cuda.UnownedMemory(address, nbytes, owner, self._ordinal), 0)
@@ -174,22 +189,24 @@ class CupyDriver:
             finally:
                 plans.clear()
 
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        self._refuse_in_capture("another capture")
+        # In a stricter mode, a cudaFree by the garbage collector would fail, and its memory be lost.
+        self._stream.begin_capture(self._runtime.streamCaptureModeRelaxed)
+        self._capturing = True
+        try:
+            work()
+        finally:
+            self._capturing = False
+            # This ends even a capture that CUDA has given up, and then raises.
+            graph = self._stream.end_capture()
+        return functools.partial(graph.launch, self._stream)
+
+    def _refuse_in_capture(self, action: str) -> None:
+        """CUDA would take some of these, and replay them wrongly or not at all."""
+        if self._capturing:
+            raise CaptureError(f"a graph cannot hold {action}")
+
     def synchronize(self) -> None:
+        self._refuse_in_capture("a wait")
         self._stream.synchronize()
-
-
-def cublas_arguments(product: Gemm, alpha: int, beta: int) -> tuple[int, ...]:
-    """What follows the handle in `cublasGemmStridedBatchedEx`.
-
-    cuBLAS is column-major, so it sees each matrix transposed, and is asked for right.T @ left.T.
-    """
-    left, right, out = product.left, product.right, product.out
-    data_type = _DATA_TYPES[dtypes.name_of(product.dtype)]
-    compute_type = _COMPUTE_64F if dtypes.real_dtype(product.dtype) == dtypes.FLOAT64 else _COMPUTE_32F
-    return (
-        *(int(right.transposed), int(left.transposed), product.columns, product.rows, product.inner, alpha),
-        *(right.address, data_type, right.row_stride, right.batch_stride),
-        *(left.address, data_type, left.row_stride, left.batch_stride),
-        *(beta, out.address, data_type, out.row_stride, out.batch_stride),
-        *(product.batch, compute_type, _DEFAULT_ALGORITHM),
-    )

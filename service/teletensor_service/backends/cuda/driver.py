@@ -1,4 +1,4 @@
-"""All that the backend asks of a GPU. Work runs in the order in which it is given."""
+"""All that the backend asks of a GPU. Work runs in the order in which it is given, but for the side stream's."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,6 +14,10 @@ BLOCK = 256
 
 class CudaUnavailableError(Exception):
     """The GPU cannot be used; the message names the cause and the way out."""
+
+
+class CaptureError(RuntimeError):
+    """Something was asked for that a graph cannot hold."""
 
 
 class DeviceMemory(Protocol):
@@ -59,8 +63,33 @@ class Launcher(Protocol):
         """Start a kernel with the bytes of its one parameter."""
 
 
+class Event(Protocol):
+    def synchronize(self) -> None:
+        """Return when its stream has done all that came before it."""
+
+
+class Stream(Protocol):
+    """None of these calls waits."""
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Each address is in device memory or in pinned memory."""
+
+    def record(self) -> Event: ...
+
+    def wait_for(self, event: Event) -> None:
+        """Hold back what this stream is given from now on."""
+
+
 class Driver(Protocol):
     description: str
+
+    @property
+    def main(self) -> Stream:
+        """The stream of all the driver's own methods."""
+
+    @property
+    def side(self) -> Stream:
+        """Only events order it with the main stream."""
 
     def attach(self) -> None:
         """Make the device current in the calling thread."""
@@ -69,6 +98,9 @@ class Driver(Protocol):
 
     def allocate(self, nbytes: int) -> DeviceMemory:
         """At least 64-byte aligned. Raises MemoryError if the device has no room."""
+
+    def allocate_pinned(self, nbytes: int) -> DeviceMemory:
+        """Host memory that the device can copy by itself. Raises MemoryError if there is none."""
 
     def to_device(self, address: int, data: Bytes) -> None:
         """`data` may change once this returns."""
@@ -90,4 +122,12 @@ class Driver(Protocol):
         Afterwards it uses none of that memory. Calls may wait for the device.
         """
 
-    def synchronize(self) -> None: ...
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """What starts again all that `work` launches, none of which runs now. The kernels must stay loaded.
+
+        `work` may call launchers, `has_gemm` and `gemm`; all else that uses the device raises CaptureError. After
+        any error the driver works as before.
+        """
+
+    def synchronize(self) -> None:
+        """Wait for the main stream."""

@@ -10,6 +10,7 @@ from ..interface import Array, Scratch
 from . import codegen, teams, walk
 from .array import DeviceArray
 from .program import KernelCache, Program, blocks_for, c_type
+from .transfers import Transfers
 from .walk import Words
 
 _REDUCERS = {
@@ -24,9 +25,6 @@ _REDUCERS = {
     "argmin": "ArgMin",
 }
 _REDUCTION_WORDS = 4
-# A small graph waits for memory, so a thread takes several elements at once. A large one needs its registers.
-_BATCH = 4
-_MOST_NODES_TO_BATCH = 24
 
 
 def _split_inputs(leaves: Sequence[str], inputs: Sequence[Array]) -> tuple[Words, list[DeviceArray]]:
@@ -55,35 +53,38 @@ def _programs(graph: Graph, header: str, entry: str) -> dict[bool, Program]:
 
 
 class ElementwisePlan:
-    def __init__(self, graph: Graph, cache: KernelCache) -> None:
+    def __init__(self, graph: Graph, cache: KernelCache, transfers: Transfers) -> None:
         self._cache = cache
+        self._transfers = transfers
         self._leaves = _leaves(graph)
-        self._batch = _BATCH if len(graph.nodes) <= _MOST_NODES_TO_BATCH else 1
-        self._programs = _programs(graph, "elementwise", f"elementwise<Graph, {{linear}}, {self._batch}>")
+        self._width = codegen.pack_width(graph)
+        self._programs = _programs(graph, "elementwise", f"elementwise<Graph, {{linear}}, {self._width}>")
 
     def run(
         self, shape: Shape, inputs: Sequence[Array], outputs: Sequence[Array], axes: Shape, scratch: Scratch
     ) -> None:
+        self._transfers.note_writes(outputs)
         scalars, arrays = _split_inputs(self._leaves, inputs)
-        words, linear = walk.elements(shape, (*outputs, *arrays))
-        blocks = blocks_for(-(-outputs[0].size // self._batch))
-        self._cache.launch(self._programs[linear], blocks, scalars + words, scratch)
+        words, linear = walk.packs(shape, (*outputs, *arrays), self._width)
+        self._cache.launch(self._programs[linear], blocks_for(words[0]), scalars + words, scratch)
 
 
 class ReductionPlan:
     """Takes `argmax` and `argmin` as well as the reductions that the engine fuses."""
 
-    def __init__(self, graph: Graph, reduction: Reduction, cache: KernelCache) -> None:
+    def __init__(self, graph: Graph, reduction: Reduction, cache: KernelCache, transfers: Transfers) -> None:
         self._cache = cache
+        self._transfers = transfers
         self._leaves = _leaves(graph)
         accumulated = dtypes.widened(graph.nodes[reduction.source].dtype)
         types = f"{_REDUCERS[reduction.kernel]}<{c_type(accumulated)}>, {c_type(reduction.dtype)}"
-        self._programs = _programs(graph, "reduce", f"reduce<Graph, {types}, {{linear}}>")
+        self._programs = _programs(graph, "reduce", f"reduce<Graph, {types}, {{linear}}, {codegen.pack_width(graph)}>")
         self._combine = Program(("reduce",), f"combine_parts<{types}>", most_words=7)
 
     def run(
         self, shape: Shape, inputs: Sequence[Array], outputs: Sequence[Array], axes: Shape, scratch: Scratch
     ) -> None:
+        self._transfers.note_writes(outputs)
         *stored, result = outputs
         scalars, arrays = _split_inputs(self._leaves, inputs)
         # A graph of scalars alone is given the result as its one array, and never touches it.

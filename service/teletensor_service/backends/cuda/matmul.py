@@ -8,6 +8,7 @@ import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
+from teletensor_proto.layout import Shape
 
 from ..graph import CAST, INPUT, Graph, Node, Reduction
 from ..interface import Scratch
@@ -22,6 +23,10 @@ _INT32_MAX = 2**31 - 1
 # One GEMM covers one evenly spaced batch axis. Many calls with little to do lose to one generated kernel.
 _FEW_CALLS = 32
 _MULTIPLIES_WORTH_A_CALL = 1 << 20
+# Tensor cores reach their full rate only on rows whose addresses and lengths are multiples of this.
+_TENSOR_CORE_BYTES = 16
+# A product with a shorter side reads each element too few times to pay for a copy.
+_LEAST_SIDE_TO_PAD = 256
 
 
 def matmul(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> None:
@@ -35,7 +40,8 @@ def matmul(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: Devic
     if max(*out.shape[-2:], x1.shape[-1], math.prod(out.shape[:-2])) > _INT32_MAX:
         _multiply_and_sum(backend, scratch, out, x1, x2)
     elif backend.driver.has_gemm(out.dtype):
-        _gemm(backend, scratch, out, x1, x2)
+        large_half = dtypes.is_half(out.dtype) and min(*out.shape[-2:], x1.shape[-1]) >= _LEAST_SIDE_TO_PAD
+        (_aligned_gemm if large_half else _gemm)(backend, scratch, out, x1, x2)
     elif dtypes.is_half(out.dtype):
         wide = scratch(out.shape, dtypes.FLOAT32)
         x1, x2 = (x if x.dtype == out.dtype else _copied(backend, scratch, x, out.dtype) for x in (x1, x2))
@@ -57,6 +63,33 @@ def _multiply_and_sum(
     shape = (*out.shape[:-1], x1.shape[-1], out.shape[-1])
     plan = backend.plan(Graph(nodes, (), Reduction("sum", 6, out.dtype)))
     plan.run(shape, (x1[..., None], x2[..., None, :, :]), (out[..., None, :],), (len(shape) - 2,), scratch)
+
+
+def _aligned_gemm(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> None:
+    """Pads with zeros, in scratch space, the matrices that would keep tensor cores from their full rate."""
+    multiple = _TENSOR_CORE_BYTES // out.dtype.itemsize
+    rows, inner, columns = (n + -n % multiple for n in (*x1.shape[-2:], x2.shape[-1]))
+    # Only a length that runs along memory matters, which that of the rows seldom does.
+    rows = rows if _is_transposed(x1) else x1.shape[-2]
+    x1, x2 = (
+        x if x.shape[-2:] == shape and _is_aligned(x) else _copied(backend, scratch, x, out.dtype, shape)
+        for x, shape in ((x1, (rows, inner)), (x2, (inner, columns)))
+    )
+    if out.shape[-2:] == (rows, columns) and _is_aligned(out):
+        _gemm(backend, scratch, out, x1, x2)
+        return
+    padded = scratch((*out.shape[:-2], rows, columns), out.dtype)
+    _gemm(backend, scratch, padded, x1, x2)
+    backend.copy(out, padded[..., : out.shape[-2], : out.shape[-1]])
+
+
+def _is_aligned(x: DeviceArray) -> bool:
+    steps = (stride for n, stride in zip(x.shape, x.strides, strict=True) if n > 1 and stride != x.dtype.itemsize)
+    return math.gcd(x.address, *steps) % _TENSOR_CORE_BYTES == 0
+
+
+def _is_transposed(x: DeviceArray) -> bool:
+    return abs(x.strides[-2]) < abs(x.strides[-1])
 
 
 def _gemm(backend: "CudaBackend", scratch: Scratch, out: DeviceArray, x1: DeviceArray, x2: DeviceArray) -> None:
@@ -107,11 +140,15 @@ def _row_stride(x: DeviceArray) -> int | None:
     return stride if (columns == 1 or x.strides[-1] == size) and columns <= stride <= _INT32_MAX else None
 
 
-def _copied(backend: "CudaBackend", scratch: Scratch, x: DeviceArray, dtype: DType) -> DeviceArray:
-    """A copy that holds a broadcast matrix once, and leaves a transposed one transposed."""
+def _copied(
+    backend: "CudaBackend", scratch: Scratch, x: DeviceArray, dtype: DType, padded: Shape | None = None
+) -> DeviceArray:
+    """A copy that holds a broadcast matrix once, and leaves a transposed one transposed. Zeros fill it to `padded`."""
     distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.strides[:-2])]
-    transposed = abs(x.strides[-2]) < abs(x.strides[-1])
-    packed: DeviceArray = scratch(distinct.matrix_transpose().shape if transposed else distinct.shape, dtype)
+    (rows, columns), lengths, transposed = x.shape[-2:], padded or x.shape[-2:], _is_transposed(x)
+    packed: DeviceArray = scratch(distinct.shape[:-2] + (lengths[::-1] if transposed else lengths), dtype)
     copy = packed.matrix_transpose() if transposed else packed
-    backend.copy(copy, distinct)
+    backend.copy(copy[..., :rows, :columns], distinct)
+    for margin in (copy[..., rows:, :], copy[..., :rows, columns:]):
+        backend.copy(margin, np.zeros((), dtype))
     return copy

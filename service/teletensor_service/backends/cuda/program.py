@@ -1,10 +1,12 @@
 """A kernel's source, and the cache that compiles and launches it."""
 
+import contextlib
 import functools
 import struct
+import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
@@ -15,6 +17,7 @@ from .walk import Words
 
 # CUDA allows a kernel 4 KiB of parameters.
 _PARAMETER_WORDS = 512
+_SPILLED_WORDS = _PARAMETER_WORDS - 2
 # Enough to fill any GPU many times over. Kernels loop over what is left.
 _MOST_BLOCKS = 1 << 16
 _CACHED_KERNELS = 1024
@@ -42,6 +45,11 @@ class Program(NamedTuple):
         )
 
 
+# A program, and the capacity of its parameter.
+_Key: TypeAlias = tuple[Program, int | None]
+_SPILL = Program(("walk",), "spill", _PARAMETER_WORDS)
+
+
 @functools.cache
 def c_type(dtype: DType) -> str:
     """`dtypes.cuh` gives each dtype its own name. `as_dtype` refuses any name that is not in the table."""
@@ -56,11 +64,30 @@ def blocks_for(threads: int) -> int:
     return -(-threads // BLOCK)
 
 
+class Hold:
+    """Its kernels stay in the cache for as long as it exists."""
+
+    def __init__(self) -> None:
+        self.keys: set[_Key] = set()
+
+
 class KernelCache:
     def __init__(self, driver: Driver, limit: int = _CACHED_KERNELS) -> None:
         self._driver = driver
         self._limit = limit
-        self._loaded: OrderedDict[tuple[Program, int | None], Launcher] = OrderedDict()
+        self._loaded: OrderedDict[_Key, Launcher] = OrderedDict()
+        self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
+        self._open_hold: Hold | None = None
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[Hold]:
+        """A hold on the kernels that are launched inside the block."""
+        self._open_hold = Hold()
+        self._holds.add(self._open_hold)
+        try:
+            yield self._open_hold
+        finally:
+            self._open_hold = None
 
     def launch(self, program: Program, blocks: int, words: Words, scratch: Scratch) -> None:
         """`scratch` is used only for more words than fit in a parameter."""
@@ -71,16 +98,26 @@ class KernelCache:
             self._launcher(program, capacity)(blocks, data.ljust(8 * capacity, b"\0"))
             return
         spilled = scratch((len(words),), dtypes.INT64)
-        self._driver.to_device(spilled.address, data)
+        # By kernels, since a graph can hold those but no copy from the host.
+        for start in range(0, len(words), _SPILLED_WORDS):
+            part = words[start : start + _SPILLED_WORDS]
+            self.launch(_SPILL, 1, (spilled.address + 8 * start, len(part), *part), scratch)
         self._launcher(program, None)(blocks, struct.pack("q", spilled.address))
 
     def _launcher(self, program: Program, capacity: int | None) -> Launcher:
         key = (program, capacity)
+        if self._open_hold is not None:
+            self._open_hold.keys.add(key)
         if key in self._loaded:
             self._loaded.move_to_end(key)
             return self._loaded[key]
         if len(self._loaded) >= self._limit:
-            self._driver.synchronize()  # the oldest kernel may still be waiting to run
-            self._loaded.popitem(last=False)
+            self._make_room()
         launcher = self._loaded[key] = self._driver.load(program.source(capacity))
         return launcher
+
+    def _make_room(self) -> None:
+        self._driver.synchronize()  # the oldest kernel may still be waiting to run
+        held = {key for hold in self._holds for key in hold.keys}
+        for key in [key for key in self._loaded if key not in held][: len(self._loaded) - self._limit + 1]:
+            del self._loaded[key]

@@ -66,6 +66,13 @@ def elements(shape: Shape, arrays: Sequence[DeviceArray]) -> Walk:
     return Walk((*[array.address for array in arrays], *words), linear)
 
 
+def packs(shape: Shape, arrays: Sequence[DeviceArray], width: int) -> Walk:
+    """The number of packs, of up to `width` elements along the innermost axis, and then what `elements` gives."""
+    words, linear = _elements(shape, _layouts(arrays))
+    count, _rank, length = words[:3]
+    return Walk((count // length * -(-length // width), *[array.address for array in arrays], *words), linear)
+
+
 def in_order(shape: Shape, arrays: Sequence[DeviceArray]) -> Words:
     """The addresses of arrays that broadcast to `shape`, and a walk in C order."""
     return (*[array.address for array in arrays], *_walk(_axes(shape, _layouts(arrays)), len(arrays)).words)

@@ -1,28 +1,21 @@
-// Runs a generated Graph at each element. A Graph has ARRAYS and SCALAR_WORDS, `fetch`, which loads one
-// element's Inputs, and `apply`, which computes from them and stores. So an output may be an input.
+// Runs a generated Graph at each element. A Graph has ARRAYS, SCALAR_WORDS and `run<WIDTH>`, which loads a pack of
+// each input, computes, and only then stores a pack of each output. So an output may be an input.
 #pragma once
+#include <packs.cuh>
 #include <real.cuh>
-#include <walk.cuh>
 
-// Words: scalars, addresses, a walk. A thread loads BATCH elements before it stores any, since the compiler
-// may not move a load past a store, and one load at a time would leave the memory bus partly idle.
-template <class Graph, bool LINEAR, int BATCH> DEVICE void elementwise(Words words) {
+// Words: scalars, the number of packs, addresses, a walk. Packs lie along its innermost axis, and never cross it.
+template <class Graph, bool LINEAR, int WIDTH> DEVICE void elementwise(Words scalars) {
     constexpr int N = Graph::ARRAYS;
-    Cursor<N> origin = cursor_from<N>(words + Graph::SCALAR_WORDS);
-    Walk<N, LINEAR> walk{words + Graph::SCALAR_WORDS + N};
-    int64 count = walk.count(), step = int64(gridDim.x) * BLOCK * BATCH;
-    for (int64 first = int64(blockIdx.x) * BLOCK * BATCH + threadIdx.x; first < count; first += step) {
-        Cursor<N> cursors[BATCH];
-        typename Graph::Inputs inputs[BATCH];
-#pragma unroll
-        for (int item = 0; item < BATCH; ++item) {
-            if (first + item * BLOCK >= count) continue;
-            cursors[item] = walk.moved(origin, first + item * BLOCK);
-            inputs[item] = Graph::fetch(cursors[item]);
-        }
-#pragma unroll
-        for (int item = 0; item < BATCH; ++item)
-            if (first + item * BLOCK < count) Graph::apply(words, cursors[item], inputs[item]);
+    Words words = scalars + Graph::SCALAR_WORDS;
+    Walk<N, LINEAR> walk{words + 1 + N};
+    uint64 packs = words[0], length = walk.inner_length(), per_row = (length + WIDTH - 1) / WIDTH;
+    for (uint64 pack = uint64(blockIdx.x) * BLOCK + threadIdx.x; pack < packs; pack += uint64(gridDim.x) * BLOCK) {
+        Cursor<N> cursor = cursor_from<N>(words + 1);
+        uint64 row = LINEAR ? 0 : pack / per_row, at = (pack - row * per_row) * WIDTH;
+        if constexpr (!LINEAR) cursor = walk.moved(cursor, row, 1);
+        walk.step(cursor, walk.inner_axis(), at);
+        Graph::template run<WIDTH>(scalars, span_of<WIDTH>(walk, cursor, length - at));
     }
 }
 

@@ -1,13 +1,19 @@
 // Reductions without atomics. A long row is shared among several blocks, each of which leaves a partial State,
 // and a second kernel combines those.
 #pragma once
+#include <packs.cuh>
 #include <reducers.cuh>
 #include <team.cuh>
 
-// Runs a generated Graph (see elementwise.cuh) whose `apply` returns the value to reduce.
+// A lane takes this many neighbouring elements at a time, in order. It does so in packs or one by one, as the graph
+// and the layout allow, which therefore have no bearing on the result.
+constexpr int GROUP = 4;
+
+// Runs a generated Graph (see elementwise.cuh) whose `run` returns the values to reduce.
 // Words: scalars, the team, the parts a row has, where results (or with several parts, States) go,
 // addresses, the walk along a row, the walk over the rows.
-template <class Graph, class Reducer, class Result, bool LINEAR> DEVICE void reduce(Words scalars) {
+template <class Graph, class Reducer, class Result, bool LINEAR, int WIDEST> DEVICE void reduce(Words scalars) {
+    constexpr int WIDTH = !LINEAR ? 1 : WIDEST < GROUP ? WIDEST : GROUP;
     using State = typename Reducer::State;
     constexpr int N = Graph::ARRAYS;
     Team team(scalars + Graph::SCALAR_WORDS);
@@ -21,10 +27,17 @@ template <class Graph, class Reducer, class Result, bool LINEAR> DEVICE void red
         State state = Reducer::identity();
         if (row < rows.count()) {
             Cursor<N> start = rows.moved(cursor_from<N>(words + 2), row);
-            for (int64 at = part * team.lanes + team.lane; at < along.count(); at += parts * team.lanes) {
-                Cursor<N> cursor = along.moved(start, at);
-                auto value = widen(Graph::apply(scalars, cursor, Graph::fetch(cursor)));
-                state = Reducer::combine(state, Reducer::of(value, at));
+            int64 count = along.count(), step = parts * team.lanes * GROUP;
+            for (int64 group = (part * team.lanes + team.lane) * GROUP; group < count; group += step) {
+#pragma unroll 1
+                for (int64 at = group; at < group + GROUP && at < count; at += WIDTH) {
+                    Span<N> span = span_of<WIDTH>(along, along.moved(start, at), count - at);
+                    auto values = Graph::template run<WIDTH>(scalars, span);
+#pragma unroll
+                    for (int item = 0; item < WIDTH; ++item)
+                        if (item < span.count)
+                            state = Reducer::combine(state, Reducer::of(widen(values.at[item]), at + item));
+                }
             }
         }
         state = team.combined<Reducer>(state);

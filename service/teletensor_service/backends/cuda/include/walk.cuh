@@ -30,10 +30,14 @@ template <int N, bool LINEAR = false> struct Walk {
     DEVICE int64 count() const { return words[0]; }
     DEVICE int rank() const { return LINEAR ? 1 : int(words[1]); }
     DEVICE Words end() const { return words + 2 + rank() * (N + 1); }
+    DEVICE Words inner_axis() const { return words + 2; }
+    DEVICE int64 inner_length() const { return inner_axis()[0]; }
+    DEVICE Words inner_strides() const { return inner_axis() + 1; }
 
-    DEVICE Cursor<N> moved(Cursor<N> cursor, uint64 index) const {
-        Words axis = words + 2;
-        for (int left = rank(); left > 1; --left, axis += N + 1) {
+    // `index` counts over all axes but the `skipped` innermost ones, which must leave at least one.
+    DEVICE Cursor<N> moved(Cursor<N> cursor, uint64 index, int skipped = 0) const {
+        Words axis = inner_axis() + skipped * (N + 1);
+        for (int left = rank() - skipped; left > 1; --left, axis += N + 1) {
             uint64 length = axis[0], outer = index / length;
             step(cursor, axis, index - outer * length);
             index = outer;
@@ -47,6 +51,11 @@ template <int N, bool LINEAR = false> struct Walk {
         for (int array = 0; array < N; ++array) cursor.at[array] += steps * axis[1 + array];
     }
 };
+
+// Words: an address, a count, and that many words to write there. For a kernel whose words fit no parameter.
+DEVICE void spill(Words words) {
+    for (int at = threadIdx.x; at < words[1]; at += BLOCK) store(words[0] + 8 * at, words[2 + at]);
+}
 
 // Call `visit(cursor, index)` once for each element. The words are N addresses and a walk.
 template <int N, class Visit> DEVICE void for_each(Words words, Visit visit) {

@@ -1,0 +1,67 @@
+"""A sequence of steps as CUDA graphs, each of which starts all its kernels with one call."""
+
+import itertools
+import logging
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from ..steps import Fused, Launch, Named, NewScratch, Step, in_turn, plain_launch
+from .array import DeviceArray
+from .program import Hold
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+log = logging.getLogger(__name__)
+
+# A sequence that runs once pays nothing, and scratch space has its lasting addresses after the first run.
+_CAPTURE_AFTER_RUN = 2
+
+
+def sequence(
+    backend: "CudaBackend", steps: Sequence[Step], new_scratch: NewScratch, outside_graphs: Collection[str]
+) -> Launch:
+    """A graph for each stretch between the steps whose kernels are `outside_graphs`."""
+    launches: list[Launch] = []
+    for outside, group in itertools.groupby(steps, lambda s: isinstance(s, Named) and s.kernel in outside_graphs):
+        stretch = list(group)
+        plain = in_turn([plain_launch(backend, step, new_scratch) for step in stretch])
+        launches.append(plain if outside else _Stretch(backend, stretch, plain))
+    return in_turn(launches)
+
+
+class _Stretch:
+    """Capture follows a plain run. So every kernel is loaded by then, and a failure leaves no work undone."""
+
+    def __init__(self, backend: "CudaBackend", steps: Sequence[Step], plain: Launch) -> None:
+        self._backend = backend
+        # These two also keep alive the memory whose addresses the graph holds.
+        self._steps = steps
+        self._plain = plain
+        self._launch = plain
+        self._kernels: Hold | None = None
+        self._runs = 0
+
+    def __call__(self) -> None:
+        self._launch()
+        self._runs += 1
+        if self._runs == _CAPTURE_AFTER_RUN:
+            self._capture()
+
+    def _capture(self) -> None:
+        backend = self._backend
+        try:
+            with backend.cache.holding() as kernels:
+                graph = backend.driver.capture(self._plain)
+        except Exception as error:  # whatever it was, plain launches have just worked
+            log.warning("%d steps will run without a CUDA graph: %s", len(self._steps), error)
+            return
+        arrays = (array for s in self._steps for array in (s.outputs if isinstance(s, Fused) else s.arrays))
+        # One array for each memory, since there are far fewer of those.
+        written = list({array.memory.ptr: array for array in arrays if isinstance(array, DeviceArray)}.values())
+
+        def launch() -> None:
+            backend.transfers.note_writes(written)
+            graph()
+
+        self._launch, self._kernels = launch, kernels
