@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from teletensor_proto.dtypes import COMPLEX64, FLOAT32, FLOAT64, INT64, UINT8, UINT64
+from teletensor_proto.dtypes import COMPLEX64, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64
 from teletensor_proto.layout import dense
 from teletensor_proto.ops import OPS
 from teletensor_service.backends.cuda import program
@@ -12,7 +12,7 @@ from teletensor_service.backends.cuda.driver import CaptureError
 from teletensor_service.backends.cuda.startup import check
 from teletensor_service.backends.graph import Graph, Node, Reduction
 from teletensor_service.backends.steps import Fused, Named, in_turn, plain_launch
-from tests.backends.cuda.rig import assert_same, random, scalar, tensor
+from tests.backends.cuda.rig import Rig, assert_same, random, scalar, tensor
 
 SCALE = Graph((tensor(FLOAT32), scalar(FLOAT32), Node("multiply", (0, 1), FLOAT32)), (2,))
 RUNS = 4
@@ -161,6 +161,24 @@ def test_a_capture_that_cuda_itself_gives_up_leaves_the_stream_usable(gpu_backen
     with pytest.raises(RuntimeError, match="Capture"):
         gpu_backend.driver.capture(gpu_backend.driver.main.cupy_stream.synchronize)
     check(gpu_backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("rows", [1, 512])
+def test_cublas_gives_the_same_bits_in_a_graph_and_wherever_a_program_puts_its_tensors(gpu_backend, dtype, rows):
+    gpu_backend.attach()
+    rig, shift = Rig(gpu_backend), 64 // dtype.itemsize
+    operands = random((rows, 4096), dtype, 1), random((4096, 512), dtype, 2)
+    wanted = rig.call("matmul", (rows, 512), dtype, *operands)
+    out, *shifted = (rig.empty((x.size + shift,), dtype)[shift:].reshape(x.shape) for x in (wanted, *operands))
+    for array, values in zip(shifted, operands, strict=True):
+        gpu_backend.upload(array, values.tobytes())
+    run = gpu_backend.sequence([Named("matmul", (out, *shifted), {})], shared_scratch(rig))
+    for _ in range(RUNS):
+        gpu_backend.upload(out, bytes(out.nbytes))
+        run()
+        assert_same(rig.get(out), wanted)
 
 
 def test_a_graph_keeps_its_kernels_in_a_full_cache_until_it_goes(rig, spy):
