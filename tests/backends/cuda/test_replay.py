@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from teletensor_proto.dtypes import COMPLEX64, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64
+from teletensor_proto.dtypes import BOOL, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64
 from teletensor_proto.layout import dense
 from teletensor_proto.ops import OPS
 from teletensor_service.backends.cuda import program
@@ -68,6 +68,7 @@ def assert_replays_as_plain(rig, spy, build, graphs):
                 patch.setattr(rig.backend.driver, "gemm", None)
             replay()
         for found, wanted in zip(ours[1], theirs[1], strict=True):
+            assert np.isfinite(rig.get(wanted)).all()
             assert_same(rig.get(found), rig.get(wanted), f"run {run}")
     assert len(captures) == graphs
 
@@ -87,11 +88,24 @@ def training_step(rig):
     grad = named(rig, steps, "matmul", noise.matrix_transpose(), weights)
     settings = (np.array(value) for value in (0.9, 0.99, 1e-8, 0.0, 0.01))
     steps.append(Named("adam_step", (skip, weight, mean, square, count, grad, lr, *settings), {}))
-    return steps, (x, seed, stream, lr, ids), (loss, logits, weight, mean, square, count)
+    velocity, settings = rig.put(np.zeros((8, 8), FLOAT32)), (np.array(value) for value in (0.9, 0.0, False))
+    steps.append(Named("sgd_step", (skip, weight, velocity, grad, lr, *settings), {}))
+    return steps, (x, seed, stream, lr, ids), (loss, logits, weight, mean, square, count, velocity)
 
 
 def test_a_training_step_is_one_graph_that_follows_its_seed_and_learning_rate(rig, spy, caplog):
     assert_replays_as_plain(rig, spy, training_step, graphs=1)
+    assert not caplog.records
+
+
+def test_attention_is_one_graph_that_follows_its_mask(rig, spy, caplog):
+    def build(rig):
+        query, key, value = (rig.empty((2, 5, 8), FLOAT32) for _ in range(3))
+        mask, steps = rig.empty((2, 1, 5), BOOL), []
+        out = named(rig, steps, "attention", query, key.matrix_transpose(), value, mask, scale=0.5, is_causal=True)
+        return steps, (query, key, value, mask), (out,)
+
+    assert_replays_as_plain(rig, spy, build, graphs=1)
     assert not caplog.records
 
 
