@@ -19,6 +19,7 @@ from ._advice import IN_PACKAGE as _IN_PACKAGE
 from ._autocast import autocast
 from ._autograd.backward import grad
 from ._comparison import array_equal, mean_abs_diff
+from ._compile.function import Compiled, compile
 from ._creation import arange, asarray, empty, from_data, full, ones, symbol, zeros
 from ._dlpack import from_dlpack
 from ._dtypes import get_default_dtype, set_default_dtype
@@ -175,6 +176,7 @@ else:
 
 
 __all__ = [
+    "Compiled",
     "GradScaler",
     "Published",
     "Session",
@@ -219,6 +221,7 @@ __all__ = [
     "can_cast",
     "ceil",
     "clip",
+    "compile",
     "complex64",
     "complex128",
     "concat",

@@ -60,7 +60,7 @@ def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
     """Queue an op that changes its first operand, or those that the op says."""
     queue, call, references, operands = _prepare(op, operands, attrs)
     for at in op.written(len(operands)):
-        _require_writable(op, operands[at])
+        announce_write(op.name, operands[at])
     if _modes.in_use:
         history.before_write(op, call, operands)
     queue.push(((op.name, (), references, call.attrs, caller_site(2)),), 1 + call.work * queue.cost_per_work)
@@ -69,7 +69,7 @@ def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
 def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
     """Queue an op, of which `target` is an operand, and the assignment of its result, which the server fuses."""
     queue, call, references, operands = _prepare(op, operands, {})
-    _require_writable(op, target)
+    announce_write(op.name, target)
     result = call.outputs[0]
     if result.shape != target.shape:
         raise ArgumentError(f"a result of shape {result.shape} does not fit in place into {target.shape}", op.name)
@@ -95,9 +95,14 @@ def _is_opened(value: Any) -> bool:
     return isinstance(value, _tensor.Tensor) and value._storage is not None and value._storage.source is not None
 
 
-def _require_writable(op: Op, target: Any) -> None:
-    if _is_opened(target):
-        raise ReadOnlyError("a published tensor is read-only; write to a clone of it", op.name)
+def announce_write(name: str, target: Any) -> None:
+    """Call before any write."""
+    if _modes.tracers and (tracer := _modes.active_tracer()):
+        tracer.note_write(target)
+    if (storage := getattr(target, "_storage", None)) is not None:
+        if storage.source is not None:
+            raise ReadOnlyError("a published tensor is read-only; write to a clone of it", name)
+        storage.prefetched = None
 
 
 def _have_moved(queue: OpQueue, values: tuple[Any, ...]) -> bool:
@@ -142,6 +147,8 @@ def _prepare(
     if _dtypes.default_float is not _FLOAT32 and "float_dtype" in op.params:
         attrs["float_dtype"] = _dtypes.default_float
     call = op.infer(tuple(kinds), attrs, queue.device)
+    if _modes.tracers and (tracer := _modes.active_tracer()):
+        tracer.note_op(op, call, operands)
     if any_wide_integer:
         _fit_integers(op, call, operands, references)
     return queue, call, references, operands

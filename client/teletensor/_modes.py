@@ -4,7 +4,10 @@ import functools
 import inspect
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
+
+if TYPE_CHECKING:
+    from ._compile.tracer import Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # A value, and the setting that it hides. With the stack in here, one Mode can be entered by many threads at once.
@@ -12,6 +15,9 @@ Setting: TypeAlias = tuple[Any, Any]
 
 # Whether this process has ever asked for a gradient or for autocast. Until then, ops pay nothing for either.
 in_use = False
+# Not empty while any thread is inside a function that `compile` records. Until then, ops pay next to nothing for it.
+tracers: list[object] = []
+tracer: ContextVar[Setting] = ContextVar("teletensor-tracer", default=(None, None))
 recording: ContextVar[Setting] = ContextVar("teletensor-recording", default=(True, None))
 autocast_dtype: ContextVar[Setting] = ContextVar("teletensor-autocast", default=(None, None))
 
@@ -66,6 +72,15 @@ class Mode:
                 resume, sent = generator.send, (yield item)
             except BaseException as error:
                 resume, sent = generator.throw, error
+
+
+def active_tracer() -> "Tracer | None":
+    return tracer.get()[0] if tracers else None
+
+
+def untraced() -> Mode:
+    """Inside a function that is being recorded, what is done here is done once and at once."""
+    return Mode(tracer, None)
 
 
 @overload

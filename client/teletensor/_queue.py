@@ -33,6 +33,7 @@ from teletensor_proto.errors import (
 )
 from teletensor_proto.wire import PULSE, Frame, Instruction, Reply
 
+from . import _modes
 from ._options import Options
 from ._outbox import Outbox
 from ._request import Request
@@ -67,11 +68,13 @@ class ServerTerms(NamedTuple):
     lease_seconds: float = math.inf
     work_per_second: float = 1.0
     max_batch_ops: int = _MOST_ENTRIES_IN_BATCH
+    max_programs: int = 1
 
 
 class OpQueue:
     def __init__(self, terms: ServerTerms, options: Options) -> None:
         self.options = options
+        self.terms = terms
         self.devices = tuple(terms.devices)
         # Where new tensors go unless told otherwise.
         self.device = self.devices[0]
@@ -105,9 +108,20 @@ class OpQueue:
 
     def push(self, instructions: tuple[Instruction, ...], cost: float) -> None:
         """Queue instructions with nothing between them."""
+        if _modes.tracers and (tracer := _modes.active_tracer()):
+            tracer.add(self, instructions, cost)
+            return
         # Before the append, so that a batch does not end between an op and the frees that follow it.
         if self._credit < 0:
             self._throttle()
+        self.append(instructions, cost)
+
+    def make_room(self) -> None:
+        if self._credit < 0:
+            self._throttle()
+
+    def append(self, instructions: tuple[Instruction, ...], cost: float) -> None:
+        """It never waits, so it may be called with a lock held."""
         self.entries.extend(instructions)
         self._credit -= cost
         if self._asleep:
@@ -115,6 +129,11 @@ class OpQueue:
             self._wakeups.put(False)
 
     def submit(self, request: Request) -> Request:
+        if _modes.tracers and _modes.active_tracer():
+            raise StateError(
+                "a function that is being compiled cannot read a value or wait for the server, since nothing has been "
+                "computed yet; return the tensor and read it outside, and choose with tt.where in place of `if`"
+            )
         self.require_open()
         self.entries.append(request)
         self._wakeups.put(True)

@@ -10,7 +10,7 @@ from teletensor_proto.errors import ArgumentError, StateError
 
 from ._creation import asarray, tensor_from
 from ._elementwise import isfinite, where
-from ._modes import no_grad
+from ._modes import no_grad, untraced
 from ._tensor import Tensor
 from .optim import Optimizer
 
@@ -53,7 +53,8 @@ class GradScaler:
     def _tensors(self, near: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if self._state is None:
             place = None if near is None else near._place
-            self._state = tensor_from(self._init_scale, dtypes.FLOAT32, place), tensor_from(0, dtypes.INT64, place)
+            with untraced():
+                self._state = tensor_from(self._init_scale, dtypes.FLOAT32, place), tensor_from(0, dtypes.INT64, place)
         return self._state
 
     def scale(self, loss: Tensor) -> Tensor:

@@ -49,6 +49,10 @@ def _learn(frame: FrameType) -> tuple[int, CodeType]:
     return site, code
 
 
+def line_of(site: int | None) -> str | None:
+    return _line_of_site.get(site or _INTERNAL)
+
+
 def locate(error: TeletensorError) -> TeletensorError:
-    error.location = _line_of_site.get(error.site or _INTERNAL)
+    error.location = line_of(error.site)
     return error

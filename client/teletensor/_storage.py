@@ -43,18 +43,26 @@ class Source(NamedTuple):
 class Storage:
     """The client's record of one storage, which all its views share."""
 
-    __slots__ = ("leaves", "saved", "serial", "source", "spec", "views")
+    __slots__ = ("leaves", "prefetched", "saved", "serial", "source", "spec", "views")
 
     def __init__(self, spec: Spec, first_id: int) -> None:
         # A layout that fills it.
         self.spec = spec
         self.serial = next(_serials)
         self.source: Source | None = None
+        # By tensor id, reads that were started since the last write.
+        self.prefetched: dict[int, list[Request]] | None = None
         # Ids and not a count, since adding and discarding are atomic, as a finalizer needs.
         self.views = {first_id}
         # For gradients, by tensor id: the values that have been saved of it, and the leaves in it.
         self.saved: weakref.WeakValueDictionary[int, Saved] | None = None
         self.leaves: weakref.WeakValueDictionary[int, Tensor] | None = None
+
+    def forget(self, tensor_id: int) -> None:
+        """Safe in a finalizer."""
+        self.views.discard(tensor_id)
+        if prefetched := self.prefetched:
+            prefetched.pop(tensor_id, None)
 
 
 class History:

@@ -14,7 +14,7 @@ from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Spec
 from teletensor_proto.ops import Op, elementwise, linalg, manipulation
 
-from . import _dispatch, _dtypes, _indexing, _pickling, _placement, _printing, _storage, _transfer
+from . import _dispatch, _dtypes, _indexing, _modes, _pickling, _placement, _printing, _storage, _transfer
 from ._advice import AbsentNames, lend_methods
 from ._autograd.history import set_apart
 from ._autograd.methods import Gradients
@@ -111,7 +111,7 @@ class Tensor(Methods, Gradients, AbsentNames):
         if self._owner is None:
             self._queue.entries.append(self._id)
         if self._storage is not None:
-            self._storage.views.discard(self._id)
+            self._storage.forget(self._id)
 
     @property
     def _place(self) -> Place:
@@ -237,7 +237,7 @@ class Tensor(Methods, Gradients, AbsentNames):
         if self._owner is None:
             queue.entries.append(self._id)
         if self._storage is not None:
-            self._storage.views.discard(self._id)
+            self._storage.forget(self._id)
         self._storage = self._owner = self._edge = self._link = self._history = self._grad = None
 
     def into_data(self, out: HostArray | None = None) -> HostArray:
@@ -246,6 +246,11 @@ class Tensor(Methods, Gradients, AbsentNames):
         Strings, bytes and dims come as an array of objects.
         """
         return _transfer.download((self,))[0] if out is None else _transfer.download_to(self, out)
+
+    def prefetch(self) -> Self:
+        """Start fetching the values without waiting, so that the next read finds them here. It gives the tensor."""
+        _transfer.prefetch(self)
+        return self
 
     async def into_data_async(self) -> HostArray:
         """`into_data` that lets the event loop go on. Cancelling it leaves the tensor and its session usable."""
@@ -383,4 +388,6 @@ def new_tensor(queue: OpQueue, spec: Spec) -> Tensor:
     tensor._id = tensor_id
     tensor._spec = spec
     tensor._storage = tensor._owner = tensor._edge = tensor._link = tensor._history = tensor._grad = None
+    if _modes.tracers and (tracer := _modes.active_tracer()):
+        tracer.note_new(tensor)
     return tensor

@@ -16,6 +16,7 @@ from teletensor_proto.errors import (
     OutOfMemoryError,
     SessionEndedError,
     TeletensorError,
+    TooLargeError,
     format_bytes,
     shown,
 )
@@ -23,7 +24,7 @@ from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Shape, dense
 from teletensor_proto.ops.objects import UNPACK
 
-from . import _dispatch, _tensor
+from . import _dispatch, _modes, _storage, _tensor
 from ._queue import COST_PER_BYTE, OpQueue
 from ._request import Request
 from ._session import Place
@@ -39,6 +40,7 @@ Key = TypeVar("Key")
 _INLINE_BYTES = 1 << 19
 _CHUNKS_IN_FLIGHT = 12
 _TENSORS_IN_BATCH = 4096
+_MOST_PREFETCHED_BYTES = 1 << 30
 
 
 @contextlib.contextmanager
@@ -100,6 +102,10 @@ def begin_upload(place: Place, shape: Shape, dtype: DType, data: bytes | None = 
 
 def upload(place: Place, array: HostArray, dtype: DType) -> "Tensor":
     """A tensor with the array's values. The array may change once this returns."""
+    if tracer := _modes.active_tracer():
+        with _modes.untraced():
+            constant = upload(place, array, dtype)
+        return tracer.constant(constant)
     if dtypes.is_object(dtype):
         packed = upload(place, objects.pack(array, dtype), dtypes.UINT8)
         return _dispatch.apply(UNPACK, packed, shape=array.shape, dtype=dtype)
@@ -124,7 +130,7 @@ def upload(place: Place, array: HostArray, dtype: DType) -> "Tensor":
     return tensor
 
 
-def read_requests(tensors: Sequence["Tensor"]) -> Iterator[Request]:
+def read_requests(tensors: Sequence["Tensor"], query: str = wire.READ) -> Iterator[Request]:
     """Requests of up to a chunk each, whose replies are the tensors' bytes end to end."""
     pieces: list[tuple[int, int, int]] = []
     room = wire.CHUNK_BYTES
@@ -135,11 +141,11 @@ def read_requests(tensors: Sequence["Tensor"]) -> Iterator[Request]:
         for start in range(0, size or 1, step):
             stop = min(start + step, size)
             if (stop - start) * itemsize > room or len(pieces) == _TENSORS_IN_BATCH:
-                yield Request((wire.READ, pieces))
+                yield Request((query, pieces))
                 pieces, room = [], wire.CHUNK_BYTES
             pieces.append((tensor._id, start, stop))
             room -= (stop - start) * itemsize
-    yield Request((wire.READ, pieces))
+    yield Request((query, pieces))
 
 
 def _read_into(queue: OpQueue, tensors: Sequence["Tensor"], arrays: Sequence[HostArray]) -> None:
@@ -253,7 +259,43 @@ def _download_mixed(tensors: Sequence["Tensor"]) -> list[HostArray]:
     return [by_id[tensor._id] for tensor in tensors]
 
 
+def prefetch(x: "Tensor") -> None:
+    """The server does not take an error in these as raised, since the program may never ask for them."""
+    storage = _storage.storage_of(x)
+    if not dtypes.is_object(x.dtype) and x._id not in (storage.prefetched or ()):
+        if x.nbytes > _MOST_PREFETCHED_BYTES:
+            raise TooLargeError(f"takes at most {format_bytes(_MOST_PREFETCHED_BYTES)}; prefetch a part", "prefetch")
+        # A write drops this dict, also one from another thread that comes between the requests.
+        started = storage.prefetched = storage.prefetched or {}
+        started[x._id] = list(map(x._queue.submit, read_requests((x,), wire.PEEK)))
+
+
+def _take_prefetched(x: "Tensor") -> list[Request] | None:
+    started = x._storage and x._storage.prefetched
+    requests = started.pop(x._id, None) if started and x._queue.end_error is None else None
+    if requests and requests[-1].reply is None:
+        x._queue.round_trips += 1
+    return requests
+
+
+@contextlib.contextmanager
+def _unless_marked(requests: Sequence[Request]) -> Iterator[None]:
+    """An error of the server's is left to the ordinary read that follows, which raises it properly."""
+    try:
+        yield
+    except TeletensorError:
+        if not any(each.reply and each.reply.error for each in requests):
+            raise
+
+
+def _joined(x: "Tensor", parts: Sequence[wire.Reply]) -> HostArray:
+    return np.ndarray(x.shape, x.dtype, bytearray().join(reply.data for reply in parts))
+
+
 def download(tensors: Sequence["Tensor"]) -> list[HostArray]:
+    if len(tensors) == 1 and tensors[0]._storage is not None and (requests := _take_prefetched(tensors[0])):
+        with _unless_marked(requests):
+            return [_joined(tensors[0], list(map(tensors[0]._queue.wait, requests)))]
     if tensors and tensors[0]._queue.outage is not None:
         _dispatch.queue_of(tuple(tensors))  # opened tensors may be about to move to a fresh session
     if len(tensors) == 1 and (spec := tensors[0]._spec).nbytes <= _INLINE_BYTES and spec.dtype.kind != "O":
@@ -268,6 +310,9 @@ async def download_async(tensors: Sequence["Tensor"]) -> list[HostArray]:
 
     if not tensors:
         return []
+    if len(tensors) == 1 and (requests := _take_prefetched(tensors[0])):
+        with _unless_marked(requests):
+            return [_joined(tensors[0], [await tensors[0]._queue.wait_async(each) for each in requests])]
     queue = _dispatch.queue_of(tuple(tensors))
     if queue.outage is not None:
         with contextlib.suppress(SessionEndedError):

@@ -12,7 +12,7 @@ from . import _optimizer_state
 from ._composite import beside
 from ._creation import tensor_from, zeros
 from ._dispatch import apply_write
-from ._modes import enable_grad, no_grad
+from ._modes import active_tracer, enable_grad, no_grad, untraced
 from ._tensor import Tensor
 from ._transfer import confirm
 
@@ -109,18 +109,43 @@ class Optimizer(abc.ABC):
     def _step(self, skip: Tensor | bool) -> None:
         for group in self.param_groups:
             _check_settings(group, type(self).__name__)
-        self._drop_failed_state()
+        with untraced():
+            self._drop_failed_state()
+        if tracer := active_tracer():
+            tracer.guard(self, self._frozen_settings)
         fields: dict[str, list[Any]] = {}
         for group, parameter in self._parameters():
             if parameter.grad is not None:
-                lr = group["lr"]
-                lr = lr.to(parameter.device, dtypes.FLOAT64).reshape(()) if isinstance(lr, Tensor) else float(lr)
-                state, settings = self._operands(group, parameter)
+                lr = self._learning_rate(group, parameter)
+                with untraced():
+                    state, settings = self._operands(group, parameter)
                 fields.setdefault(parameter.device, []).extend(
                     (parameter, *state, parameter.grad, lr, *map(float, settings))
                 )
         for device, operands in fields.items():
             apply_write(self._op, skip.to(device) if isinstance(skip, Tensor) else skip, *operands)
+
+    def _learning_rate(self, group: Mapping[str, Any], parameter: Tensor) -> Tensor | float:
+        if isinstance(lr := group["lr"], Tensor):
+            return lr.to(parameter.device, dtypes.FLOAT64).reshape(())
+        if (tracer := active_tracer()) is None:
+            return float(lr)
+
+        def current() -> float:
+            if type(group["lr"]) is not float or not 0 <= group["lr"] < _LIMITS["lr"]:
+                _check_settings(group, type(self).__name__)
+            return float(group["lr"])
+
+        tracer.require_steady(current, "the learning rate")
+        return tracer.feed(id(group), parameter._place, dtypes.FLOAT64, current)
+
+    def _frozen_settings(self) -> object:
+        """All that a compiled step depends on, but for a learning rate that is a number."""
+        frozen: list[object] = [id(self._state)]
+        for group in self.param_groups:
+            frozen += id(group), len(group["params"]), isinstance(group["lr"], Tensor) and id(group["lr"])
+            frozen += [group[name] for name in self.defaults if name != "lr"]
+        return frozen
 
     @abc.abstractmethod
     def _operands(self, group: Mapping[str, Any], parameter: Tensor) -> tuple[list[Any], list[float]]:

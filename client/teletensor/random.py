@@ -15,7 +15,7 @@ import numpy as np
 
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import DType
-from teletensor_proto.errors import ArgumentError, DTypeError, shown
+from teletensor_proto.errors import ArgumentError, DTypeError, StateError, shown
 from teletensor_proto.hostdata import HostArray
 from teletensor_proto.ops import Op, params
 from teletensor_proto.ops import random as ops
@@ -29,9 +29,10 @@ from ._elementwise import minimum, nextafter, where
 from ._gathering import take
 from ._inspection import finfo
 from ._manipulation import broadcast_shapes
+from ._modes import active_tracer
 from ._numpy.arguments import leaves
 from ._queue import OpQueue
-from ._session import current_queue
+from ._session import current_place, current_queue
 from ._sorting import argsort
 from ._tensor import Tensor
 
@@ -49,13 +50,23 @@ def seed(seed: int, /) -> None:
     """Restart the current session's random numbers from an integer between 0 and 2**64 - 1."""
     if params.integer(seed) < 0:
         raise ArgumentError(f"the seed cannot be negative, but is {seed}")
+    if active_tracer():
+        raise StateError("would act only while a compiled function is recorded; call it outside")
     _streams[current_queue()] = (int(seed), itertools.count())
 
 
+def _stream(queue: OpQueue) -> tuple[int, Iterator[int]]:
+    return _streams.get(queue) or _streams.setdefault(queue, (secrets.randbits(64), itertools.count()))
+
+
 def _draw(op: Op, **attrs: Any) -> Tensor:
-    queue = current_queue()
-    key, numbers = _streams.get(queue) or _streams.setdefault(queue, (secrets.randbits(64), itertools.count()))
-    return apply(op, key, next(numbers), **attrs)
+    place = current_place()
+    if tracer := active_tracer():
+        # Each call takes the next numbers of the session, just as the function itself would.
+        key = tracer.feed(_stream, place, dtypes.UINT64, lambda: _stream(place.queue)[0])
+        return apply(op, key, tracer.feed(None, place, dtypes.UINT64, lambda: next(_stream(place.queue)[1])), **attrs)
+    seed, numbers = _stream(place.queue)
+    return apply(op, seed, next(numbers), **attrs)
 
 
 def _parameters(size: Size, dtype: DTypeLike | None, *values: Any) -> tuple[tuple[int, ...], DType, list[Any]]:

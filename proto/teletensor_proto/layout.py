@@ -107,6 +107,12 @@ def dense(shape: Shape, dtype: DType, device: str) -> Spec:
     return _interned(dtype, shape, dense_strides(shape), 0, device)
 
 
+def spanning(dtype: DType, shape: Shape, strides: Shape, device: str) -> Spec:
+    """The layout with these strides whose lowest element is the first of its storage."""
+    offset = -sum((length - 1) * step for length, step in zip(shape, strides, strict=True) if step < 0)
+    return _interned(dtype, shape, strides, offset, device)
+
+
 def check_shape(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise TooLargeError(f"{len(shape)} dimensions are more than the limit of {MAX_RANK}")

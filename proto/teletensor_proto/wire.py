@@ -27,15 +27,21 @@ PULSE_HEADER = "teletensor-pulse"
 PULSE_SECONDS = 3.0
 FRAMES_MEDIA_TYPE = "application/x-teletensor-frames"
 
-# Instructions that move data and so are not in the op table.
+# Instructions that are not in the op table. These move data.
 UPLOAD = "upload"
 SNAPSHOT = "snapshot"
 PACK = "pack"
-TRANSFERS = (UPLOAD, SNAPSHOT, PACK)
+# Instructions that define a compiled program, and run it.
+PROGRAM = "program"
+CALL = "call"
+TRANSFERS = (UPLOAD, SNAPSHOT, PACK, PROGRAM, CALL)
 
 # What a batch can ask once its instructions have run.
 SYNC = "sync"
 READ = "read"
+# A read whose error does not count as raised.
+PEEK = "peek"
+PROFILE = "profile"
 FILL = "fill"
 STATS = "stats"
 DESCRIBE = "describe"
@@ -53,6 +59,8 @@ RELEASE = "release"
 # The descriptors of this many tensors always fit a frame.
 MOST_DESCRIBED = 4096
 LONGEST_NAME = 256
+# A published dict with this key is a program.
+PROGRAM_KEY = "teletensor.program"
 # What a path in the server's data folder starts with, for a user. Queries leave it out.
 SERVER_PATH = "server:"
 

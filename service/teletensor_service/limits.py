@@ -21,5 +21,7 @@ class Limits:
     sessions: int = 1024
     published: int = 4096
     request_rate: float = 10_000
+    # Of one session.
+    programs: int = 256
     # Of one device.
     cached_plans: int = 1024

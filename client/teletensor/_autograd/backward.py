@@ -13,7 +13,7 @@ from .._creation import tensor_from
 from .._session import pinned_place
 from .._tensor import Operand, Tensor
 from .history import edge_of
-from .tape import Edge, Leaf, Node, Saved
+from .tape import BARRIER, Edge, Leaf, Node, Saved
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 
@@ -39,7 +39,7 @@ def _needed(roots: Sequence[Edge], goals: Collection[Node] | None) -> tuple[set[
                 unvisited.append(each.edge[0])
     receiving, passing = set(), set()
     for node in sorted(reached, key=lambda node: node.age):
-        if any(each.edge[0] in receiving for each in node.inputs):
+        if node is BARRIER[0] or any(each.edge[0] in receiving for each in node.inputs):
             node.require_usable()
             passing.add(node)
         if node in passing or (isinstance(node, Leaf) if goals is None else node in goals):
@@ -142,7 +142,7 @@ def _accumulate(edge: Edge, grad: Tensor) -> None:
     if leaf is not None and leaf._edge is not None and leaf.is_valid:
         # Not in place: a sum that fails must stay marked, or a later step would take a part for the whole.
         with _accumulating:
-            leaf._grad = _total(leaf._grad, grad.to(leaf.device, leaf.dtype))
+            leaf._grad = _total(leaf.grad, grad.to(leaf.device, leaf.dtype))
 
 
 def backward(output: Tensor, gradient: "Operand | None", retain_graph: bool | None, create_graph: bool) -> None:

@@ -46,6 +46,8 @@ class Gradients:
     @property
     def grad(self) -> "Tensor | None":
         """The sum of the gradients that `backward` has found for this leaf, or None."""
+        if _modes.tracers and (tracer := _modes.active_tracer()):
+            tracer.note_grad(cast("Tensor", self), is_read=True)
         return self._grad
 
     @grad.setter
@@ -57,11 +59,13 @@ class Gradients:
         )
         if grad is not None and not fits:
             raise ArgumentError(f"must be None, or {shown(self)} on {self.device}, not {shown(grad)}", "grad")
+        if _modes.tracers and (tracer := _modes.active_tracer()):
+            tracer.note_grad(self, is_read=False)
         self._grad = grad
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set `grad` to None, which frees it; or without `set_to_none` to zeros."""
-        self.grad = None if set_to_none or self._grad is None else tt.zeros_like(self._grad)
+        self.grad = None if set_to_none or (grad := self.grad) is None else tt.zeros_like(grad)
 
     def detach(self: Any) -> "Tensor":
         """A view of the same elements, through which no gradient flows."""

@@ -151,6 +151,18 @@ class Refusal(Node):
         )
 
 
+class _Barrier(Node):
+    __slots__ = ()
+
+    def require_usable(self) -> None:
+        advice = "call backward inside it, or detach() what crosses"
+        raise GradientError(f"gradients do not pass into or out of a compiled function; {advice}", self.name)
+
+
+# The edge of what needs gradients on the other side of a compiled function's boundary.
+BARRIER: Edge = (_Barrier("compile"), 0)
+
+
 def _saved(value: Any) -> Any:
     if isinstance(value, _tensor.Tensor):
         return save(value)

@@ -9,7 +9,7 @@ from teletensor_proto.errors import ArgumentError, DTypeError, StateError, shown
 from .. import _dtypes, _placement, _storage, _transfer
 from .._creation import asarray, tensor_from
 from .._dtypes import DTypeLike
-from .._modes import no_grad
+from .._modes import active_tracer, no_grad
 from .._tensor import Tensor
 
 
@@ -47,6 +47,8 @@ class Module:
     """
 
     training = True
+    # Counted, so that a compiled function can tell that the module has changed.
+    _assignments = 0
     # Each buffer's name, and whether it belongs in the state dict.
     _buffer_names: Mapping[str, bool] = {}
 
@@ -55,12 +57,18 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if tracer := active_tracer():
+            tracer.guard(self, self._frozen_state)
         return self.forward(*args, **kwargs)
+
+    def _frozen_state(self) -> tuple[bool, int]:
+        return self.training, self._assignments
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise DTypeError(f"{name} is a parameter, and {shown(value)} is not; wrap it in Parameter, or use copy_")
         super().__setattr__(name, value)
+        vars(self)["_assignments"] = self._assignments + (name != "training")
 
     def __repr__(self) -> str:
         children = "".join(f"\n({name}): {child!r}" for name, child in self._members(Module))

@@ -15,13 +15,17 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(teletensor_proto/v1/tensor_service.proto\x12\rteletensor.v1\x1a\x1cgoogle/protobuf/struct.proto\"B\n\x06Tensor\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\"q\n\x06Values\x12\x0e\n\x06\x66loats\x18\x01 \x03(\x01\x12\x0c\n\x04ints\x18\x02 \x03(\x12\x12\r\n\x05uints\x18\x03 \x03(\x04\x12\r\n\x05\x62ools\x18\x04 \x03(\x08\x12\x0b\n\x03raw\x18\x05 \x01(\x0c\x12\x0f\n\x07strings\x18\x06 \x03(\t\x12\r\n\x05\x62lobs\x18\x07 \x03(\x0c\"\x8e\x01\n\rCreateRequest\x12\r\n\x05shape\x18\x01 \x03(\x03\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12%\n\x06values\x18\x03 \x01(\x0b\x32\x15.teletensor.v1.Values\x12\x18\n\x0bttl_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\tB\x0e\n\x0c_ttl_seconds\"\x90\x01\n\x08\x41rgument\x12\x10\n\x06tensor\x18\x01 \x01(\tH\x00\x12\x0f\n\x05\x66loat\x18\x02 \x01(\x01H\x00\x12\r\n\x03int\x18\x03 \x01(\x12H\x00\x12\x0e\n\x04uint\x18\x04 \x01(\x04H\x00\x12\x0e\n\x04\x62ool\x18\x05 \x01(\x08H\x00\x12)\n\x07\x63omplex\x18\x06 \x01(\x0b\x32\x16.teletensor.v1.ComplexH\x00\x42\x07\n\x05value\"%\n\x07\x43omplex\x12\x0c\n\x04real\x18\x01 \x01(\x01\x12\x0c\n\x04imag\x18\x02 \x01(\x01\"\x91\x01\n\tOpRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12%\n\x04\x61rgs\x18\x02 \x03(\x0b\x32\x17.teletensor.v1.Argument\x12\'\n\x06kwargs\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x18\n\x0bttl_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_ttl_seconds\"4\n\nOpResponse\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.teletensor.v1.Tensor\"S\n\x0bReadRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03raw\x18\x02 \x01(\x08\x12\r\n\x05start\x18\x03 \x01(\x04\x12\x12\n\x05\x63ount\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\x08\n\x06_count\"S\n\x0cReadResponse\x12\r\n\x05shape\x18\x01 \x03(\x03\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12%\n\x06values\x18\x03 \x01(\x0b\x32\x15.teletensor.v1.Values\"\x19\n\x0b\x46reeRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0c\x46reeResponse\"H\n\x12OpenSessionRequest\x12\x1d\n\x10protocol_version\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x13\n\x11_protocol_version\"\x1c\n\x0eSessionRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xae\x01\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\t\x12\x18\n\x10protocol_version\x18\x03 \x01(\r\x12\x15\n\rlease_seconds\x18\x04 \x01(\x01\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\t\x12\x17\n\x0fwork_per_second\x18\x06 \x01(\x01\x12\x15\n\rmax_batch_ops\x18\x07 \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\x08 \x01(\x04\"\x16\n\x14\x43loseSessionResponse\"\x18\n\x05\x46rame\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c\x32\xac\x04\n\rTensorService\x12=\n\x06\x43reate\x12\x1c.teletensor.v1.CreateRequest\x1a\x15.teletensor.v1.Tensor\x12\x39\n\x02Op\x12\x18.teletensor.v1.OpRequest\x1a\x19.teletensor.v1.OpResponse\x12?\n\x04Read\x12\x1a.teletensor.v1.ReadRequest\x1a\x1b.teletensor.v1.ReadResponse\x12?\n\x04\x46ree\x12\x1a.teletensor.v1.FreeRequest\x1a\x1b.teletensor.v1.FreeResponse\x12H\n\x0bOpenSession\x12!.teletensor.v1.OpenSessionRequest\x1a\x16.teletensor.v1.Session\x12\x45\n\x0cRenewSession\x12\x1d.teletensor.v1.SessionRequest\x1a\x16.teletensor.v1.Session\x12R\n\x0c\x43loseSession\x12\x1d.teletensor.v1.SessionRequest\x1a#.teletensor.v1.CloseSessionResponse\x12:\n\x08\x45xchange\x12\x14.teletensor.v1.Frame\x1a\x14.teletensor.v1.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(teletensor_proto/v1/tensor_service.proto\x12\rteletensor.v1\x1a\x1cgoogle/protobuf/struct.proto\"B\n\x06Tensor\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\"q\n\x06Values\x12\x0e\n\x06\x66loats\x18\x01 \x03(\x01\x12\x0c\n\x04ints\x18\x02 \x03(\x12\x12\r\n\x05uints\x18\x03 \x03(\x04\x12\r\n\x05\x62ools\x18\x04 \x03(\x08\x12\x0b\n\x03raw\x18\x05 \x01(\x0c\x12\x0f\n\x07strings\x18\x06 \x03(\t\x12\r\n\x05\x62lobs\x18\x07 \x03(\x0c\"\x8e\x01\n\rCreateRequest\x12\r\n\x05shape\x18\x01 \x03(\x03\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12%\n\x06values\x18\x03 \x01(\x0b\x32\x15.teletensor.v1.Values\x12\x18\n\x0bttl_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\tB\x0e\n\x0c_ttl_seconds\"\x90\x01\n\x08\x41rgument\x12\x10\n\x06tensor\x18\x01 \x01(\tH\x00\x12\x0f\n\x05\x66loat\x18\x02 \x01(\x01H\x00\x12\r\n\x03int\x18\x03 \x01(\x12H\x00\x12\x0e\n\x04uint\x18\x04 \x01(\x04H\x00\x12\x0e\n\x04\x62ool\x18\x05 \x01(\x08H\x00\x12)\n\x07\x63omplex\x18\x06 \x01(\x0b\x32\x16.teletensor.v1.ComplexH\x00\x42\x07\n\x05value\"%\n\x07\x43omplex\x12\x0c\n\x04real\x18\x01 \x01(\x01\x12\x0c\n\x04imag\x18\x02 \x01(\x01\"\x91\x01\n\tOpRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12%\n\x04\x61rgs\x18\x02 \x03(\x0b\x32\x17.teletensor.v1.Argument\x12\'\n\x06kwargs\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x18\n\x0bttl_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_ttl_seconds\"4\n\nOpResponse\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.teletensor.v1.Tensor\"S\n\x0bReadRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03raw\x18\x02 \x01(\x08\x12\r\n\x05start\x18\x03 \x01(\x04\x12\x12\n\x05\x63ount\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\x08\n\x06_count\"S\n\x0cReadResponse\x12\r\n\x05shape\x18\x01 \x03(\x03\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12%\n\x06values\x18\x03 \x01(\x0b\x32\x15.teletensor.v1.Values\"\x19\n\x0b\x46reeRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0c\x46reeResponse\"\xbb\x01\n\x12\x43\x61llProgramRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12=\n\x06inputs\x18\x02 \x03(\x0b\x32-.teletensor.v1.CallProgramRequest.InputsEntry\x12\x0b\n\x03raw\x18\x03 \x01(\x08\x1aK\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.teletensor.v1.CreateRequest:\x02\x38\x01\"\xa4\x01\n\x13\x43\x61llProgramResponse\x12@\n\x07outputs\x18\x01 \x03(\x0b\x32/.teletensor.v1.CallProgramResponse.OutputsEntry\x1aK\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.teletensor.v1.ReadResponse:\x02\x38\x01\"H\n\x12OpenSessionRequest\x12\x1d\n\x10protocol_version\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x13\n\x11_protocol_version\"\x1c\n\x0eSessionRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xc4\x01\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\t\x12\x18\n\x10protocol_version\x18\x03 \x01(\r\x12\x15\n\rlease_seconds\x18\x04 \x01(\x01\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\t\x12\x17\n\x0fwork_per_second\x18\x06 \x01(\x01\x12\x15\n\rmax_batch_ops\x18\x07 \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\x08 \x01(\x04\x12\x14\n\x0cmax_programs\x18\t \x01(\x04\"\x16\n\x14\x43loseSessionResponse\"\x18\n\x05\x46rame\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c\x32\x82\x05\n\rTensorService\x12=\n\x06\x43reate\x12\x1c.teletensor.v1.CreateRequest\x1a\x15.teletensor.v1.Tensor\x12\x39\n\x02Op\x12\x18.teletensor.v1.OpRequest\x1a\x19.teletensor.v1.OpResponse\x12?\n\x04Read\x12\x1a.teletensor.v1.ReadRequest\x1a\x1b.teletensor.v1.ReadResponse\x12?\n\x04\x46ree\x12\x1a.teletensor.v1.FreeRequest\x1a\x1b.teletensor.v1.FreeResponse\x12T\n\x0b\x43\x61llProgram\x12!.teletensor.v1.CallProgramRequest\x1a\".teletensor.v1.CallProgramResponse\x12H\n\x0bOpenSession\x12!.teletensor.v1.OpenSessionRequest\x1a\x16.teletensor.v1.Session\x12\x45\n\x0cRenewSession\x12\x1d.teletensor.v1.SessionRequest\x1a\x16.teletensor.v1.Session\x12R\n\x0c\x43loseSession\x12\x1d.teletensor.v1.SessionRequest\x1a#.teletensor.v1.CloseSessionResponse\x12:\n\x08\x45xchange\x12\x14.teletensor.v1.Frame\x1a\x14.teletensor.v1.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'teletensor_proto.v1.tensor_service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_CALLPROGRAMREQUEST_INPUTSENTRY']._options = None
+  _globals['_CALLPROGRAMREQUEST_INPUTSENTRY']._serialized_options = b'8\001'
+  _globals['_CALLPROGRAMRESPONSE_OUTPUTSENTRY']._options = None
+  _globals['_CALLPROGRAMRESPONSE_OUTPUTSENTRY']._serialized_options = b'8\001'
   _globals['_TENSOR']._serialized_start=89
   _globals['_TENSOR']._serialized_end=155
   _globals['_VALUES']._serialized_start=157
@@ -44,16 +48,24 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FREEREQUEST']._serialized_end=1000
   _globals['_FREERESPONSE']._serialized_start=1002
   _globals['_FREERESPONSE']._serialized_end=1016
-  _globals['_OPENSESSIONREQUEST']._serialized_start=1018
-  _globals['_OPENSESSIONREQUEST']._serialized_end=1090
-  _globals['_SESSIONREQUEST']._serialized_start=1092
-  _globals['_SESSIONREQUEST']._serialized_end=1120
-  _globals['_SESSION']._serialized_start=1123
-  _globals['_SESSION']._serialized_end=1297
-  _globals['_CLOSESESSIONRESPONSE']._serialized_start=1299
-  _globals['_CLOSESESSIONRESPONSE']._serialized_end=1321
-  _globals['_FRAME']._serialized_start=1323
-  _globals['_FRAME']._serialized_end=1347
-  _globals['_TENSORSERVICE']._serialized_start=1350
-  _globals['_TENSORSERVICE']._serialized_end=1906
+  _globals['_CALLPROGRAMREQUEST']._serialized_start=1019
+  _globals['_CALLPROGRAMREQUEST']._serialized_end=1206
+  _globals['_CALLPROGRAMREQUEST_INPUTSENTRY']._serialized_start=1131
+  _globals['_CALLPROGRAMREQUEST_INPUTSENTRY']._serialized_end=1206
+  _globals['_CALLPROGRAMRESPONSE']._serialized_start=1209
+  _globals['_CALLPROGRAMRESPONSE']._serialized_end=1373
+  _globals['_CALLPROGRAMRESPONSE_OUTPUTSENTRY']._serialized_start=1298
+  _globals['_CALLPROGRAMRESPONSE_OUTPUTSENTRY']._serialized_end=1373
+  _globals['_OPENSESSIONREQUEST']._serialized_start=1375
+  _globals['_OPENSESSIONREQUEST']._serialized_end=1447
+  _globals['_SESSIONREQUEST']._serialized_start=1449
+  _globals['_SESSIONREQUEST']._serialized_end=1477
+  _globals['_SESSION']._serialized_start=1480
+  _globals['_SESSION']._serialized_end=1676
+  _globals['_CLOSESESSIONRESPONSE']._serialized_start=1678
+  _globals['_CLOSESESSIONRESPONSE']._serialized_end=1700
+  _globals['_FRAME']._serialized_start=1702
+  _globals['_FRAME']._serialized_end=1726
+  _globals['_TENSORSERVICE']._serialized_start=1729
+  _globals['_TENSORSERVICE']._serialized_end=2371
 # @@protoc_insertion_point(module_scope)

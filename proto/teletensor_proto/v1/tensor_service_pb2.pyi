@@ -124,6 +124,36 @@ class FreeResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class CallProgramRequest(_message.Message):
+    __slots__ = ("name", "inputs", "raw")
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: CreateRequest
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[CreateRequest, _Mapping]] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    inputs: _containers.MessageMap[str, CreateRequest]
+    raw: bool
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Mapping[str, CreateRequest]] = ..., raw: bool = ...) -> None: ...
+
+class CallProgramResponse(_message.Message):
+    __slots__ = ("outputs",)
+    class OutputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: ReadResponse
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ReadResponse, _Mapping]] = ...) -> None: ...
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.MessageMap[str, ReadResponse]
+    def __init__(self, outputs: _Optional[_Mapping[str, ReadResponse]] = ...) -> None: ...
+
 class OpenSessionRequest(_message.Message):
     __slots__ = ("protocol_version",)
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -137,7 +167,7 @@ class SessionRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "epoch", "protocol_version", "lease_seconds", "devices", "work_per_second", "max_batch_ops", "bytes_received")
+    __slots__ = ("id", "epoch", "protocol_version", "lease_seconds", "devices", "work_per_second", "max_batch_ops", "bytes_received", "max_programs")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +176,7 @@ class Session(_message.Message):
     WORK_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_OPS_FIELD_NUMBER: _ClassVar[int]
     BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    MAX_PROGRAMS_FIELD_NUMBER: _ClassVar[int]
     id: str
     epoch: str
     protocol_version: int
@@ -154,7 +185,8 @@ class Session(_message.Message):
     work_per_second: float
     max_batch_ops: int
     bytes_received: int
-    def __init__(self, id: _Optional[str] = ..., epoch: _Optional[str] = ..., protocol_version: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., work_per_second: _Optional[float] = ..., max_batch_ops: _Optional[int] = ..., bytes_received: _Optional[int] = ...) -> None: ...
+    max_programs: int
+    def __init__(self, id: _Optional[str] = ..., epoch: _Optional[str] = ..., protocol_version: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., work_per_second: _Optional[float] = ..., max_batch_ops: _Optional[int] = ..., bytes_received: _Optional[int] = ..., max_programs: _Optional[int] = ...) -> None: ...
 
 class CloseSessionResponse(_message.Message):
     __slots__ = ()

@@ -37,6 +37,11 @@ class TensorServiceStub(object):
                 request_serializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.FreeRequest.SerializeToString,
                 response_deserializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.FreeResponse.FromString,
                 )
+        self.CallProgram = channel.unary_unary(
+                '/teletensor.v1.TensorService/CallProgram',
+                request_serializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.CallProgramRequest.SerializeToString,
+                response_deserializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.CallProgramResponse.FromString,
+                )
         self.OpenSession = channel.unary_unary(
                 '/teletensor.v1.TensorService/OpenSession',
                 request_serializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.OpenSessionRequest.SerializeToString,
@@ -93,6 +98,13 @@ class TensorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CallProgram(self, request, context):
+        """Run a published program on inline inputs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def OpenSession(self, request, context):
         """Open a session, whose tensors are freed when it ends.
         """
@@ -143,6 +155,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.Free,
                     request_deserializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.FreeRequest.FromString,
                     response_serializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.FreeResponse.SerializeToString,
+            ),
+            'CallProgram': grpc.unary_unary_rpc_method_handler(
+                    servicer.CallProgram,
+                    request_deserializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.CallProgramRequest.FromString,
+                    response_serializer=teletensor__proto_dot_v1_dot_tensor__service__pb2.CallProgramResponse.SerializeToString,
             ),
             'OpenSession': grpc.unary_unary_rpc_method_handler(
                     servicer.OpenSession,
@@ -242,6 +259,23 @@ class TensorService(object):
         return grpc.experimental.unary_unary(request, target, '/teletensor.v1.TensorService/Free',
             teletensor__proto_dot_v1_dot_tensor__service__pb2.FreeRequest.SerializeToString,
             teletensor__proto_dot_v1_dot_tensor__service__pb2.FreeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CallProgram(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/teletensor.v1.TensorService/CallProgram',
+            teletensor__proto_dot_v1_dot_tensor__service__pb2.CallProgramRequest.SerializeToString,
+            teletensor__proto_dot_v1_dot_tensor__service__pb2.CallProgramResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -131,6 +131,7 @@ def serve_command(
     max_request_rate: Annotated[
         float, _limit("request-rate", "A tenant's requests a second.", 0.01)
     ] = Limits.request_rate,
+    max_programs: Annotated[int, _limit("programs", "A session's compiled programs.")] = Limits.programs,
     max_cached_plans: Annotated[int, _limit("cached-plans", "Fused kernels kept for a device.")] = Limits.cached_plans,
     embedded: Annotated[bool, typer.Option("--embedded", hidden=True)] = False,
 ) -> None:
@@ -148,6 +149,7 @@ def serve_command(
         sessions=max_sessions,
         published=max_published,
         request_rate=max_request_rate,
+        programs=max_programs,
         cached_plans=max_cached_plans,
     )
     # It goes to the parent through a pipe, since arguments and variables can be seen by others.

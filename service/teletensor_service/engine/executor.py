@@ -15,16 +15,17 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
+from teletensor_proto import wire
 from teletensor_proto.errors import SessionEndedError, TeletensorError, error_from_wire, error_to_wire
 
 from ..backends.interface import Backend
 from ..limits import Limits
 from . import queries
-from .interpreter import Interpreter
 from .marks import Failure, InheritedError, Origin, Surprises, explained, require_passed
 from .memory import Account, Pool
 from .messages import Close, Job, Lapse, Mark, Message, Open, Outcome, Report, Terms
 from .planner import Plans
+from .programs import ProgramInterpreter
 from .shares import Share, Turns
 from .storage import HandleTable
 from .usage import DeviceUsage, TenantUsage
@@ -53,7 +54,7 @@ class _Signal(enum.Enum):
 
 
 class _Session:
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, interpreter: ProgramInterpreter) -> None:
         self.interpreter = interpreter
         self.share = interpreter.table.account.share
         # Its part of its tenant's count.
@@ -196,6 +197,8 @@ class Engine:
             now = self._charge(session, now)
         if self._pool_due <= now:
             self._pool_due = now + _IDLE_POOL_SECONDS
+            for session in self._sessions.values():
+                session.interpreter.release_workspace(if_unused=True)
             self._pool.trim()
         return self._pool_due - now
 
@@ -216,7 +219,7 @@ class Engine:
             case Open():
                 share = self._shares.setdefault(message.tenant, Share(message.tenant))
                 table = self._tables[message.session] = HandleTable(self._pool, share, self._limits)
-                self._sessions[message.session] = _Session(Interpreter(table, self._plans, self._tables))
+                self._sessions[message.session] = _Session(ProgramInterpreter(table, self._plans, self._tables))
             case Mark() if message.session in self._sessions:
                 error = error_from_wire(message.error)
                 self._sessions[message.session].interpreter.mark(
@@ -241,14 +244,17 @@ class Engine:
         if session.jobs:
             self._ready.remove(session.share, session)
         del self._tables[name]
-        session.interpreter.planner.discard()
-        session.interpreter.table.clear()
+        session.interpreter.discard()
         session.count_handles()
         for _, callback in session.jobs:
             callback(_CLOSED)
 
     def _reclaim(self, needed: int, asker: Account, within: Share | None) -> None:
-        """End lapsed sessions, longest silent first, but only if that can make enough room."""
+        """Take idle workspaces. Then end lapsed sessions, longest silent first, if that can make enough room."""
+        goal = self._pool.bytes_in_use - needed
+        for session in self._sessions.values():
+            if within in (None, session.share) and self._pool.bytes_in_use > goal:
+                session.interpreter.release_workspace()
         holders = [
             (name, held)
             for name in self._lapsed
@@ -258,9 +264,8 @@ class Engine:
             and not self._sessions[name].jobs
             and not self._sessions[name].interpreter.planner.run
         ]
-        if sum(held for _, held in holders) < needed:
+        if sum(held for _, held in holders) < self._pool.bytes_in_use - goal:
             return
-        goal = self._pool.bytes_in_use - needed
         for name, held in holders:
             if self._pool.bytes_in_use <= goal:
                 return
@@ -277,6 +282,7 @@ class Engine:
         ended = time.monotonic()
         self._ready.charge(session.share, started, ended)
         session.count_handles()
+        session.interpreter.release_workspace(if_unused=True)
         return ended
 
     def _run_slice(self, session: _Session) -> None:
@@ -300,12 +306,13 @@ class Engine:
             self._runs_due[session] = time.monotonic() + _OPEN_RUN_SECONDS
 
 
-def _conclude(job: Job, interpreter: Interpreter) -> Outcome:
+def _conclude(job: Job, interpreter: ProgramInterpreter) -> Outcome:
     checks, interpreter.job_checks = interpreter.job_checks, None
     if job.query is None and checks is None:
         return Outcome()
     interpreter.planner.close()
     error: TeletensorError
+    is_peek = job.query is not None and job.query[:1] == (wire.PEEK,)
     try:
         if checks is not None:
             require_passed(checks)
@@ -313,7 +320,7 @@ def _conclude(job: Job, interpreter: Interpreter) -> Outcome:
                 raise InheritedError(interpreter.table.first_failure)
         return queries.answer(interpreter.table, job.query, job.data) if job.query is not None else Outcome()
     except InheritedError as inherited:
-        error = inherited.failure.error() if job.relayed else inherited.failure.raised()
+        error = inherited.failure.error() if job.relayed or is_peek else inherited.failure.raised()
     except Exception as other:
         error = explained(other)
     return Outcome(error_to_wire(error))

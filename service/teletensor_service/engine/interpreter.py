@@ -25,11 +25,11 @@ from .planner import Planner, Plans
 from .storage import Handle, HandleTable, Operand, Storage, inherited_checks, require_apart
 
 _SMALL_UPLOAD_BYTES = 1 << 18
-_QUICK_WORK = 1 << 14
+QUICK_WORK = 1 << 14
 _ELEMENTWISE = Effect.ELEMENTWISE
 
 
-def _scalar_array(value: Scalar, dtype: DType) -> HostArray:
+def scalar_array(value: Scalar, dtype: DType) -> HostArray:
     if dtype is dtypes.DIM:
         dtype = dtypes.INT64
     try:
@@ -44,11 +44,11 @@ def _is_large_and_shared(target: Operand) -> bool:
     if not isinstance(target, Handle):
         return False
     buffer = target.storage.buffer
-    return buffer is not None and buffer.owners > 1 and buffer.nbytes >= _QUICK_WORK
+    return buffer is not None and buffer.owners > 1 and buffer.nbytes >= QUICK_WORK
 
 
-class _NotQuickError(Exception):
-    """Raised before an instruction has had any effect."""
+class PauseError(Exception):
+    """The instruction is to be run again in a later slice. It has had no effect, or knows where to go on."""
 
 
 class Interpreter:
@@ -65,12 +65,13 @@ class Interpreter:
         self._tables = tables
         self._backend = table.pool.backend
         self._work_since_wait = 0
+        self._deadline = 0.0
 
     def advance(self, instructions: Sequence[Any], position: int, deadline: float) -> int:
         """Run from `position` until the end or the deadline, and give the position reached."""
         table, handles, count, now = self.table, self.table.handles, len(instructions), time.monotonic
         strict, planner, tallies = self.job_checks is not None, self.planner, table.account.share.ops
-        before = now() - planner.seconds
+        before, self._deadline = now() - planner.seconds, deadline
         while position < count:
             instruction = instructions[position]
             is_op = type(instruction) is not int
@@ -84,7 +85,7 @@ class Interpreter:
                 try:
                     self._execute(instruction, freed)
                     tally = tallies[instruction[0]]
-                except _NotQuickError:
+                except PauseError:
                     return start - 1
                 except Exception as error:
                     self._fail(instruction, error)
@@ -150,12 +151,12 @@ class Interpreter:
         ):
             raise ReadOnlyError("a published tensor is read-only; write to a clone of it")
         if self.quick_only and (
-            call.work >= _QUICK_WORK or call.on_objects or (op.writes and _is_large_and_shared(operands[0]))
+            call.work >= QUICK_WORK or call.on_objects or (op.writes and _is_large_and_shared(operands[0]))
         ):
-            raise _NotQuickError
+            raise PauseError
         self._bound_work(call, operands)
         operands = [
-            operand if type(operand) is Handle else _scalar_array(operand, call.operand_dtypes[at])
+            operand if type(operand) is Handle else scalar_array(operand, call.operand_dtypes[at])
             for at, operand in enumerate(operands)
         ]
         if planner.run and (call.on_objects or not planner.admits(planner.run, call, operands)):
@@ -166,7 +167,7 @@ class Interpreter:
             return
         checks = inherited_checks(operands, operands[0] if op.writes else None)
         if call.index_limits:
-            checks = merged((*checks, *check_indices(self.table, call, operands, origin)))
+            checks = merged((*checks, *self._check_indices(call, operands, origin)))
             if self.job_checks is not None:
                 self.job_checks += checks
         if op.writes or call.on_objects:
@@ -189,10 +190,13 @@ class Interpreter:
                 result.storage.marks = Marks(checks=checks)
             handles[output] = result
 
+    def _check_indices(self, call: Call, operands: list[Operand], origin: Origin) -> tuple[Check, ...]:
+        return check_indices(self.table, call, operands, origin)
+
     def _check_reinterpretation(self, source: Handle, view: Spec) -> None:
         if self.planner.run:
             if self.quick_only:
-                raise _NotQuickError
+                raise PauseError
             self.planner.close()
         inherited_checks([source], source)
         view.require_within(source.buffer.nbytes)
@@ -222,11 +226,14 @@ class Interpreter:
             limit = f"the limit for one op is {table.limits.op_seconds:g} (--max-op-seconds)"
             raise TooLargeError(f"would take about {call.work / rate:.3g} seconds, and {limit}")
         table.require_walkable(operands)
-        # Replies are the client's backpressure, so they must not run far ahead of an asynchronous device.
-        if self._work_since_wait > rate:
+        self._pace(call.work)
+
+    def _pace(self, work: int) -> None:
+        """Replies are the client's backpressure, so they must not run far ahead of an asynchronous device."""
+        if self._work_since_wait > self._backend.work_per_second:
             self._work_since_wait = 0
             self._backend.wait()
-        self._work_since_wait += call.work
+        self._work_since_wait += work
 
     def _small_elementwise(
         self, call: Call, operands: list[Any], references: Sequence[Any], freed: Sequence[int]
@@ -237,7 +244,7 @@ class Interpreter:
         donor = None
         for at, operand in enumerate(operands):
             if type(operand) is not Handle:
-                arrays.append(_scalar_array(operand, call.operand_dtypes[at]))
+                arrays.append(scalar_array(operand, call.operand_dtypes[at]))
                 continue
             arrays.append(operand.storage.buffer.view(operand.spec))  # type: ignore[union-attr]
             if donor is None and references[at] in freed and operand.can_become(spec):
@@ -342,8 +349,8 @@ class Interpreter:
         if name == wire.UPLOAD and len(outputs) == 1:
             spec = transfers.upload_spec(attrs, self._backend.device)
             self._bound_rank((spec,))
-            if self.quick_only and spec.size >= _QUICK_WORK:
-                raise _NotQuickError
+            if self.quick_only and spec.size >= QUICK_WORK:
+                raise PauseError
             if spec.nbytes > _SMALL_UPLOAD_BYTES:
                 self.planner.close()
             origin = Origin(name, site if type(site) is int else None)
@@ -357,7 +364,7 @@ class Interpreter:
                 table.handles[output] = Handle(table.share(source), source.spec)
         elif name == wire.PACK and len(outputs) == 1:
             if self.quick_only:
-                raise _NotQuickError
+                raise PauseError
             sources = [table.find(tensor_id) for tensor_id in operands]
             require_passed(inherited_checks(sources))
             work = objects.PACK_WORK * sum(each.spec.size for each in sources)
@@ -365,7 +372,7 @@ class Interpreter:
             table.handles[outputs[0]] = objects.pack(table, sources)
         elif name == BORROW and type(attrs) is dict and type(attrs.get("loan")) is Loan:
             if self.quick_only and attrs["loan"].keeps:
-                raise _NotQuickError
+                raise PauseError
             table.handles[outputs[0]] = transfers.borrow(table, attrs["loan"], self._tables)
         elif name in wire.TRANSFERS:
             raise MalformedError("needs a new id for each tensor that it makes")

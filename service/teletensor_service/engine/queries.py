@@ -23,7 +23,7 @@ def is_quick(query: wire.Query | None) -> bool:
     match query:
         case None | (wire.SYNC,) | (wire.STATS,):
             return True
-        case (wire.READ, ((_, int(start), int(stop)),)):
+        case (wire.READ | wire.PEEK, ((_, int(start), int(stop)),)):
             return stop - start <= _QUICK_ELEMENTS
     return False
 
@@ -38,7 +38,7 @@ def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
             spec = table.find(tensor_id).spec
             first = (tensor_id, 0, min(spec.size, wire.CHUNK_BYTES // spec.dtype.itemsize))
             return Outcome(result=spec.size, data=transfers.read(table, (first,)))
-        case (wire.READ, pieces):
+        case (wire.READ | wire.PEEK, pieces):
             return Outcome(data=transfers.read(table, pieces))
         case (wire.FILL, tensor_id):
             transfers.fill(table, table.find(tensor_id), data)

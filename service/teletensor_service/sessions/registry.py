@@ -202,6 +202,7 @@ class Registry:
             "devices": session.devices,
             "work_per_second": min(engine.work_per_second for engine in self.engines),
             "max_batch_ops": self.limits.batch_ops,
+            "max_programs": self.limits.programs,
             "bytes_received": session.bytes_received,
         }
 

@@ -91,7 +91,7 @@ class Routes:
                 return [(device, query) for device in self._devices]
             case (wire.FILL, tensor_id):
                 return [(self._home(tensor_id), query)]
-            case (wire.READ | wire.DESCRIBE | wire.BUFFERS as name, tuple(items)) if 0 < len(items) <= most_items:
+            case (wire.READ | wire.PEEK | wire.DESCRIBE | wire.BUFFERS as name, tuple(items)) if 0 < len(items) <= most_items:
                 runs: list[tuple[str, list[Any]]] = []
                 for item in items:
                     device = self._home(item[0] if type(item) is tuple and item else item)

@@ -174,6 +174,7 @@ class Session(BaseModel):
             "devices": ["cpu"],
             "work_per_second": 2e9,
             "max_batch_ops": 65536,
+            "max_programs": 256,
             "bytes_received": 0,
         }
     )
@@ -184,6 +185,7 @@ class Session(BaseModel):
     devices: list[str] = Field(description="New tensors go to the first, unless another is named.")
     work_per_second: float = Field(description="Roughly the slowest device's elementwise steps a second.")
     max_batch_ops: int = Field(description="The most instructions that one batch of the stream may have.")
+    max_programs: int = Field(description="The most compiled programs that the session may have.")
     bytes_received: int = Field(description="Of the stream. While it grows, a connection is slow and not dead.")
 
 

@@ -1,0 +1,96 @@
+"""A compiled function as a published value: its recordings as data, beside the tensors that they use."""
+
+import base64
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgpack
+
+from teletensor_proto import wire
+from teletensor_proto.errors import StateError
+from teletensor_proto.layout import Spec, dense_strides
+
+from .. import _modes, _sharing, _storage
+from .._tensor import Tensor
+from .structure import Structure, paths
+from .trace import Trace
+
+
+def _input_names(function: Callable[..., Any], structure: Structure) -> Iterator[str]:
+    (_, _, positional), keywords = structure[2]
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    for at, part in enumerate(positional):
+        yield from paths(part, [names[at] if at < len(names) else str(at)])
+    yield from paths(keywords)
+
+
+class _Weights:
+    """Whole storages, so that the views of them which a program has captured keep their layouts."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._positions: dict[_storage.Storage, int] = {}
+
+    def position_of(self, x: Tensor) -> int:
+        storage = _storage.storage_of(x)
+        if storage not in self._positions:
+            if x.dtype != storage.spec.dtype:
+                raise StateError("the function uses a view as another dtype; use a clone() of it", "publish")
+            self._positions[storage] = len(self.tensors)
+            with _modes.no_grad():
+                self.tensors.append(_storage.as_strided(x, storage.spec.shape, storage.spec.strides, 0))
+        return self._positions[storage]
+
+
+def _layout(spec: Spec) -> dict[str, Any]:
+    return {"shape": spec.shape, "strides": spec.strides, "storage_offset": spec.offset}
+
+
+def _variant(trace: Trace, captured: Sequence[Tensor], names: Sequence[str], weights: _Weights) -> dict[str, Any]:
+    arguments: Any = trace.definition["arguments"]
+    if trace.grads or any(at < len(captured) for at in trace.written):
+        raise StateError(
+            "the function trains or writes to a tensor from outside, and published ones are read-only", "publish"
+        )
+    if any(tuple(strides) != dense_strides(shape) for _, shape, strides in arguments):
+        raise StateError("callers give contiguous tensors; call the function with such, and publish then", "publish")
+    outputs = [name or "output" for name in paths(trace.result)]
+    if len(set(names)) < len(names) or len(set(outputs)) < len(outputs):
+        raise StateError("two of the function's inputs or outputs have the same dotted name", "publish")
+    body: Any = trace.definition["body"]
+    return {
+        "captured": [(weights.position_of(x), _layout(x._spec)) for x in captured],
+        "inputs": names,
+        "arguments": arguments,
+        "body": [(*instruction[:4], None) for instruction in body],
+        "outputs": dict(zip(outputs, (value.number for value in trace.values), strict=True)),
+        "written": trace.definition["written"],
+    }
+
+
+def publish(
+    function: Callable[..., Any], traces: Sequence[tuple[Structure, Trace]], name: str, shared: bool, persist: bool
+) -> None:
+    weights = _Weights()
+    variants: dict[object, dict[str, Any]] = {}
+    current = [(each, trace, tensors) for each, trace in traces if (tensors := trace.captured_tensors()) is not None]
+    if not current:
+        raise StateError("call the function first, with each shape that callers may give, to record it", "publish")
+    for structure, trace, captured in current:
+        names = list(_input_names(function, structure))
+        variant = _variant(trace, captured, names, weights)
+        shapes = frozenset(zip(names, (shape for _, shape, _ in variant["arguments"]), strict=False))
+        same = variants.setdefault(shapes, variant)
+        if trace.place != current[-1][1].place or any(
+            same[part] != variant[part] for part in ("arguments", "outputs", "body")
+        ):
+            raise StateError(
+                "the function was recorded in several ways for the same shapes, or on several devices, so a caller "
+                "cannot choose; compile it again, and call it only as callers will",
+                "publish",
+            )
+    document = msgpack.packb({"version": 1, "variants": list(variants.values())})
+    value = {wire.PROGRAM_KEY: base64.b64encode(document).decode(), "tensors": weights.tensors}
+    _sharing.publish(current[-1][1].place.queue, name, value, shared, persist)

@@ -1,0 +1,188 @@
+"""Records what a function does with tensors. Nothing runs meanwhile, and the function's own tensors never exist.
+
+A replay runs no Python. So whatever in Python a step is known to depend on is noted here: as a feed, a number that is
+fetched for each call; or as a guard, on whose change the function is recorded again. A tensor that the function keeps
+would stay as it is in every later call, so that is an error.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from teletensor_proto import wire
+from teletensor_proto.dtypes import DType
+from teletensor_proto.errors import ArgumentError, DTypeError, GradientError, StateError, shown
+from teletensor_proto.layout import Spec, dense, spanning
+from teletensor_proto.ops import OPS, Call, Op
+from teletensor_proto.ops.manipulation import CLONE
+
+from .. import _dispatch, _modes, _storage
+from .._autograd.tape import BARRIER, protect
+from .._options import Options
+from .._queue import OpQueue, ServerTerms
+from .._session import Place, current_queue
+from .._sites import caller_site, line_of
+from .._tensor import Tensor, new_tensor
+
+_NEVER_COMPUTED = OpQueue(ServerTerms([""]), Options())
+_NEVER_COMPUTED.sever(StateError("the tensor was made while a compiled function was recorded, and has no values"))
+
+
+class Leaf:
+    """A tensor from outside whose `grad` the function uses."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.original = self.at_start = tensor._grad
+        self.is_read = False
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.place: Place | None = None
+        self.body: list[Any] = []
+        self.cost = 0.0
+        # All by tensor id.
+        self.captured: dict[int, Tensor] = {}
+        self.stand_ins: dict[int, Tensor] = {}
+        self.leaves: dict[int, Leaf] = {}
+        self.feeds: dict[int, Callable[[], Any]] = {}
+        self.constants: list[Tensor] = []
+        self.guards: dict[int, tuple[Callable[[], object], object]] = {}
+        self.written: set[_storage.Storage] = set()
+        self._made: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}
+        self._shared_feeds: dict[Hashable, Tensor] = {}
+        self._steady: list[tuple[Callable[[], object], object, str]] = []
+        self._histories: list[tuple[_storage.History, object]] = []
+
+    def settle_on(self, place: Place) -> None:
+        if self.place is None:
+            self.place = place
+        elif place != self.place:
+            raise ArgumentError("a compiled function works in one session and on one device")
+
+    # What the rest of the client tells it.
+
+    def note_new(self, tensor: Tensor) -> None:
+        self._made[tensor._id] = weakref.ref(tensor), caller_site(1)
+
+    def note_op(self, op: Op, call: Call, operands: Sequence[Any]) -> None:
+        tensors = [each for each in operands if isinstance(each, Tensor)]
+        if call.on_objects or any(x.dtype.kind == "O" for x in tensors):
+            raise DTypeError("a compiled function cannot work on strings, bytes or dims", op.name)
+        for x in tensors:
+            x._queue.require_open()
+            self.settle_on(x._place)
+            self.capture(x)
+        for spec in call.outputs:
+            self.settle_on(Place(tensors[0]._queue if tensors else current_queue(), spec.device))
+
+    def capture(self, x: Tensor) -> None:
+        if x._id not in self._made and x._id not in self.captured:
+            self.captured[x._id] = x
+            self._watch_history(x)
+            with _modes.untraced():
+                protect(x)  # or a write would give a graph from outside a tensor that is never computed
+
+    def _watch_history(self, x: Tensor) -> None:
+        _storage.storage_of(x)
+        if x._history is not None:
+            self._histories.append((x._history, x._history.edge))
+
+    def note_write(self, target: object) -> None:
+        if isinstance(target, Tensor):
+            self.written.add(_storage.storage_of(target))
+
+    def note_grad(self, x: Tensor, is_read: bool) -> None:
+        if x._id in self.leaves or (x._id in self._made and x._id not in self.stand_ins):
+            return
+        leaf = self.leaves[x._id] = Leaf(x)
+        leaf.is_read = is_read
+        if is_read and x._grad is not None:
+            x._grad = leaf.at_start = self.stand_in(x._grad)
+            x._grad._grad = None
+
+    def add(self, queue: OpQueue, instructions: Sequence[Any], cost: float) -> None:
+        for instruction in instructions:
+            if type(instruction) is not int:
+                if instruction[0] not in OPS and instruction[0] != wire.SNAPSHOT:
+                    raise StateError(f"a function that is being compiled cannot {instruction[0]} data; do that outside")
+                if self.place is None or queue is not self.place.queue:
+                    raise ArgumentError("a compiled function works in one session and on one device")
+                self.body.append(instruction)
+        self.cost += cost
+
+    def constant(self, uploaded: Tensor) -> Tensor:
+        """Each call gets a clone, which costs nothing unless it is written."""
+        self.constants.append(uploaded)
+        return _dispatch.apply(CLONE, uploaded)
+
+    def feed(self, key: Hashable, place: Place, dtype: DType, fetch: Callable[[], Any]) -> Tensor:
+        """A 0-d tensor with the number that `fetch` gives at each call. Feeds with one key, unless None, are one."""
+        if key is None or key not in self._shared_feeds:
+            self._shared_feeds[key] = tensor = self._input(place, dense((), dtype, place.device))
+            self.feeds[tensor._id] = fetch
+        return self._shared_feeds[key]
+
+    def guard(self, owner: object, state: Callable[[], object]) -> None:
+        self.guards.setdefault(id(owner), (state, state()))
+
+    def require_steady(self, fetch: Callable[[], object], what: str) -> None:
+        self._steady.append((fetch, fetch(), what))
+
+    # Around the function.
+
+    def _input(self, place: Place, spec: Spec) -> Tensor:
+        self.settle_on(place)
+        tensor = new_tensor(place.queue, spec)
+        whole = spec if spec.contiguous else dense((spec.extent,), spec.dtype, spec.device)
+        tensor._storage, tensor._history = _storage.Storage(whole, tensor._id), _storage.History(whole, None)
+        self.stand_ins[tensor._id] = tensor
+        return tensor
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        """Like `x`, but at the start of a storage of its own, so that any slice of that layout can take its place."""
+        if x.dtype.kind == "O":
+            raise DTypeError("a compiled function cannot work on strings, bytes or dims")
+        tensor = self._input(x._place, spanning(x.dtype, x.shape, x.strides, x.device))
+        tensor.__class__, tensor._grad = type(x), x._grad
+        if x.requires_grad and x.is_leaf:
+            tensor.requires_grad = True
+        elif x.requires_grad:
+            tensor._edge, tensor._history = BARRIER, _storage.APART
+        self._watch_history(tensor)
+        return tensor
+
+    def require_no_side_effects(self) -> None:
+        for fetch, value, what in self._steady:
+            if fetch() != value:
+                raise StateError(f"the function changes {what}, which later calls would not; change it outside")
+        if any(history.edge is not edge for history, edge in self._histories):
+            raise GradientError(
+                "the function writes a value that requires gradients into a tensor from outside; "
+                "do that inside tt.no_grad(), or detach() the value"
+            )
+
+    def undo(self) -> None:
+        """Leave the tensors from outside as they were."""
+        for leaf in self.leaves.values():
+            leaf.tensor._grad = leaf.original
+        for history, edge in self._histories:
+            history.edge = edge  # type: ignore[assignment]
+        self.leaves, self.stand_ins, self._shared_feeds, self._histories = {}, {}, {}, []
+
+    def abandon_survivors(self) -> str | None:
+        """Make useless what the function has kept, and describe the first of it."""
+
+        def survivors() -> list[tuple[Tensor, int | None]]:
+            alive = ((reference(), site) for reference, site in self._made.values())
+            # A captured tensor's twin has that tensor's id.
+            return [(x, site) for x, site in alive if x is not None and x.is_valid and x._id in self._made]
+
+        if survivors():
+            gc.collect()
+        kept = survivors()
+        for x, _ in kept:
+            x._queue = _NEVER_COMPUTED
+        return f"{shown(kept[0][0])} from {line_of(kept[0][1])}" if kept else None

@@ -1,0 +1,5 @@
+"""Compiled programs: `definition` is what a client sends, `blueprint` plans it once, and `replay` runs the plan."""
+
+from .interpreter import ProgramInterpreter
+
+__all__ = ["ProgramInterpreter"]

@@ -1,0 +1,238 @@
+"""Plans a program by running it through the ordinary interpreter, on a backend that only takes notes.
+
+So views, copy on write, fusion and the reuse of buffers are decided by the very code that decides them for single
+ops, and a replay launches the kernels that those would.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from teletensor_proto.dtypes import UINT8, DType
+from teletensor_proto.errors import ArgumentError, DTypeError
+from teletensor_proto.layout import Shape, Spec, dense
+from teletensor_proto.ops import Call, IndexLimit
+
+from ...backends.graph import Graph
+from ...backends.interface import Backend
+from ...backends.steps import Fused, Named
+from ..indices import unproven
+from ..interpreter import Interpreter
+from ..marks import Check, InheritedError, Origin
+from ..memory import Buffer, Pool
+from ..planner import Plans
+from ..shares import Share
+from ..storage import Handle, HandleTable, Operand, Storage
+from .definition import Definition
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Memory that a program needs, and that has no address yet."""
+
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Ref:
+    """Stands for an array."""
+
+    block: Block
+    spec: Spec
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+
+class IndexCheck(NamedTuple):
+    indices: Ref
+    limit: IndexLimit
+
+
+class Note(NamedTuple):
+    step: Fused | Named | IndexCheck
+    origin: Origin
+    # Of the ops since the last note.
+    work: int
+
+    @property
+    def blocks(self) -> set[Block]:
+        step = self.step
+        arrays = (
+            (*step.inputs, *step.outputs)
+            if isinstance(step, Fused)
+            else step.arrays
+            if isinstance(step, Named)
+            else step[:1]
+        )
+        return {array.block for array in arrays if isinstance(array, Ref)}
+
+
+class Output(NamedTuple):
+    ref: Ref
+    # Outputs with the same number are views of one another.
+    storage: int
+
+
+class Blueprint(NamedTuple):
+    notes: Sequence[Note]
+    # For each captured tensor and then each argument. Captured views of one storage have one block.
+    inputs: Sequence[Block]
+    written: frozenset[Block]
+    outputs: Sequence[Output]
+    work: int
+
+
+class _Notebook:
+    """As much of a backend as an interpreter uses for ops on numbers."""
+
+    fuse_from = 1
+    asynchronous = False
+
+    def __init__(self, real: Backend) -> None:
+        self.device = real.device
+        self.work_per_second = real.work_per_second
+        self.kernels = {name: functools.partial(self._kernel, name) for name in real.kernels}
+        self.notes: list[Note] = []
+        self.origin = Origin(None, None)
+        self.work = 0
+
+    def note(self, step: Fused | Named | IndexCheck) -> None:
+        self.notes.append(Note(step, self.origin, self.work))
+        self.work = 0
+
+    def allocate(self, nbytes: int) -> Block:
+        return Block(nbytes)
+
+    def view(self, memory: Block, spec: Spec) -> Ref:
+        return Ref(memory, spec)
+
+    def copy(self, target: Ref, source: Any) -> None:
+        if target.spec.size:
+            self.note(Named("assign", (target, source), {}))
+
+    def _kernel(self, kernel: str, backend: object, scratch: object, /, *arrays: Any, **arguments: Any) -> None:
+        self.note(Named(kernel, arrays, arguments))
+
+    def plan(self, graph: Graph) -> "_NotingPlan":
+        return _NotingPlan(graph, self.note)
+
+    def direct(self, graph: Graph) -> Callable[..., object]:
+        raise NotImplementedError("every op that has elements is fused")
+
+    def wait(self) -> None:
+        """Nothing is running."""
+
+
+class _NotingPlan(NamedTuple):
+    graph: Graph
+    note: Callable[[Fused], None]
+
+    def run(self, shape: Shape, inputs: Sequence[Any], outputs: Sequence[Any], axes: Shape, scratch: object) -> None:
+        self.note(Fused(self.graph, shape, inputs, outputs, axes))
+
+
+class _NeverReusing(Pool):
+    """Blocks get their places later, when it is known how long each lives."""
+
+    def release(self, buffer: Buffer) -> None:
+        super().release(buffer)
+        self._shrink_to(0)
+
+
+class _Table(HandleTable):
+    written: set[Storage]
+
+    def copied(self, storage: Storage) -> Storage:
+        source = cast(Buffer, storage.buffer)
+        everything = dense((source.nbytes,), UINT8, self.pool.backend.device)
+        copy = self.allocate(everything)
+        self.pool.backend.copy(copy.view(everything), source.view(everything))
+        return Storage(copy)
+
+    def share(self, handle: Handle) -> Storage:
+        """An input that is written has to keep its memory, so it is its clone that gets the copy."""
+        return self.copied(handle.storage) if handle.storage in self.written else super().share(handle)
+
+
+class _Draughtsman(Interpreter):
+    notebook: _Notebook
+
+    def _execute(self, instruction: Any, freed: Sequence[int]) -> None:
+        self.notebook.origin = Origin(instruction[0], instruction[4])
+        super()._execute(instruction, freed)
+
+    def _bound_work(self, call: Call, operands: Sequence[object]) -> None:
+        if call.on_objects:
+            raise DTypeError("a compiled program cannot work on strings, bytes or dims")
+        super()._bound_work(call, operands)
+        self.notebook.work += call.work
+
+    def _check_indices(self, call: Call, operands: list[Operand], origin: Origin) -> tuple[Check, ...]:
+        for indices, limit in unproven(call, operands):
+            self.notebook.note(IndexCheck(indices.array(), limit))
+        return ()
+
+
+def _with_frees(definition: Definition, inputs: int) -> list[Any]:
+    last_use = {
+        value: at
+        for at, (_, outputs, operands, _, _) in enumerate(definition.body)
+        for value in (*outputs, *operands)
+        if type(value) is int
+    }
+    groups = [[instruction] for instruction in definition.body]
+    for value in sorted(last_use.keys() - {*definition.outputs, *range(inputs + 1)}):
+        groups[last_use[value]].append(value)
+    return [each for group in groups for each in group]
+
+
+def plan(definition: Definition, captured: Sequence[Handle], real: HandleTable) -> Blueprint:
+    notebook = _Notebook(real.pool.backend)
+    backend = cast(Backend, notebook)
+    table = _Table(_NeverReusing(backend, 1 << 100, lambda *_: None), Share(""), real.limits)
+
+    def storage_of(nbytes: int) -> Storage:
+        storage = Storage(table.pool.acquire(nbytes, table.account))
+        storage.read_only = True
+        return storage
+
+    stand_ins = {handle.storage: storage_of(handle.buffer.nbytes) for handle in captured}
+    inputs = [Handle(stand_ins[handle.storage], handle.spec) for handle in captured]
+    inputs += [Handle(storage_of(spec.extent * spec.dtype.itemsize), spec) for spec in definition.arguments]
+    for handle in inputs:
+        if handle.spec.dtype.kind == "O":
+            raise DTypeError("a compiled program cannot work on strings, bytes or dims")
+    table.handles.update(enumerate(inputs, 1))
+    table.written = {inputs[number - 1].storage for number in definition.written}
+    for storage in table.written:
+        storage.read_only = False
+
+    draughtsman = _Draughtsman(table, Plans(backend, 1), {})
+    draughtsman.notebook, draughtsman.job_checks, draughtsman.most_handles = notebook, [], 1 << 60
+    draughtsman.advance(_with_frees(definition, len(inputs)), 0, math.inf)
+    draughtsman.planner.close()
+    if table.first_failure:
+        raise InheritedError(table.first_failure)
+
+    # An output never has an input's memory, which belongs to the caller.
+    of_inputs = {handle.buffer for handle in inputs}
+    storages: dict[Storage, tuple[int, Storage]] = {}
+    outputs = []
+    for number in definition.outputs:
+        if number not in table.handles:
+            raise ArgumentError(f"the program has no value {number} to give")
+        handle = table.handles[number]
+        if handle.storage not in storages:
+            own = table.copied(handle.storage) if handle.buffer in of_inputs else handle.storage
+            storages[handle.storage] = len(storages), own
+        position, storage = storages[handle.storage]
+        ref = Handle(storage, handle.spec).array()
+        ref.block.nbytes = cast(Buffer, storage.buffer).nbytes
+        outputs.append(Output(ref, position))
+    blocks = [handle.array().block for handle in inputs]
+    written = frozenset(blocks[number - 1] for number in definition.written)
+    return Blueprint(notebook.notes, blocks, written, outputs, sum(note.work for note in notebook.notes))
