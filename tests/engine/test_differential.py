@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import teletensor as tt
 from teletensor._request import Request
 from tests.support.arrays import assert_identical, sample
+from tests.support.server import Server
+from tests.support.variants import variant
 
 OPERATORS = [(operator.add, operator.iadd), (operator.sub, operator.isub), (operator.mul, operator.imul)]
 
@@ -158,6 +160,22 @@ class Program:
         self.values.clear()
 
 
+def _running(name):
+    with Server(command=variant(name)) as running:
+        yield running
+        assert "Traceback" not in running.log, running.log
+
+
+@pytest.fixture
+def compiled_at_once_server():
+    yield from _running("compiled-at-once")
+
+
+@pytest.fixture
+def no_compiler_server():
+    yield from _running("no-compiler")
+
+
 @pytest.mark.parametrize(
     ("where", "transport", "side", "programs"),
     [
@@ -165,6 +183,8 @@ class Program:
         ("server", "http", 4, 50),
         ("server", "grpc", 530, 25),
         ("tiny_blocks_server", "grpc", 5, 300),
+        ("compiled_at_once_server", "grpc", 37, 12),
+        ("no_compiler_server", "grpc", 530, 8),
         ("two_cpus_server", "grpc", 4, 50),
         ("host_cuda_server", "grpc", 5, 6),
         pytest.param("gpu_server", "grpc", 5, 50, marks=pytest.mark.gpu),

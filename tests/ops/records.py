@@ -9,7 +9,7 @@ import teletensor as tt
 from teletensor._dispatch import apply
 from teletensor_proto import dtypes
 from teletensor_proto.dtypes import ANY, BITS, FLOATING, INTEGRAL, NUMERIC, ORDERED, REAL, REAL_FLOATING
-from teletensor_proto.ops import manipulation
+from teletensor_proto.ops import OPS, manipulation
 from tests.ops.record import Record, case, in_float64
 from tests.ops.records_of_libraries import RECORDS_OF_LIBRARIES
 
@@ -77,6 +77,22 @@ def mean(x, axis=None, keepdims=False):
 def layer_norm(x, weight=1, bias=0, *, normalized_shape, eps=1e-5):
     axes = tuple(range(-len(normalized_shape), 0))
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps) * weight + bias
+
+
+def attention(query, key, value, attn_mask=None, is_causal=False, scale=None):
+    scores = query @ key.mT * (scale or 1 / math.sqrt(max(query.shape[-1], 1)))
+    bias = np.where(np.tri(*scores.shape[-2:], dtype=bool) | (not is_causal), 0, -np.inf)
+    if attn_mask is not None:
+        # A boolean mask has been made a float too.
+        bias = bias + (np.where(attn_mask, 0, -np.inf) if np.isin(attn_mask, (0, 1)).all() else attn_mask)
+    weights = scipy.special.softmax(scores + bias, -1) if scores.size else scores
+    return np.where((bias == -np.inf).all(-1, keepdims=True), 0, weights @ value)
+
+
+def attention_op(query, key, value, mask=True, is_causal=False, scale=None):
+    mask = mask if mask is True or mask.dtype == tt.bool else mask.astype(dtypes.widened(query.dtype))
+    scale = scale or 1 / math.sqrt(max(query.shape[-1], 1))
+    return apply(OPS["attention"], query, key.mT, value, mask, scale=scale, is_causal=is_causal)
 
 
 def gelu(x, approximate="none"):
@@ -348,6 +364,23 @@ RECORDS = {
         [case((3, 4, 50), axis=axis) for axis in (0, 1, -1)] + [case((0, 3), axis=1)],
         exact=False,
         special=False,
+    ),
+    "attention": Record(
+        attention_op,
+        in_float64(attention),
+        REAL_FLOATING,
+        [
+            case((2, 7, 3), (2, 5, 3), (2, 5, 2)),
+            case((2, 1, 2, 3), (2, 4, 3), (4, 2), is_causal=True, scale=0.25),
+            case((2, 3, 2), (2, 4, 2), (2, 4, 2), np.tri(3, 4, -1, bool)),
+            case((7, 2), (3, 2), (3, 2), (1, 3), is_causal=True),
+            case((2, 3), (0, 3), (0, 2)),
+            case((2, 0), (3, 0), (3, 2)),
+        ],
+        exact=False,
+        special=False,
+        # Keeps the weights away from 0 and 1, where half precision has few digits to compare.
+        prepare=lambda array: array / 2,
     ),
     "layer_norm": Record(
         lambda x, *affine, normalized_shape, **kwargs: tt.layer_norm(x, normalized_shape, *affine, **kwargs),

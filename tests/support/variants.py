@@ -1,5 +1,6 @@
 """The real server on other backends, so that small tensors reach the code that large ones or a GPU would."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -21,6 +22,18 @@ def _tiny_blocks():
     backend = CpuBackend(threads=3)
     backend.fuse_from = 1
     return backend
+
+
+def _compiled_at_once():
+    """Every tensor is fused, and each graph is compiled before its first run."""
+    backend = CpuBackend(threads=3)
+    backend.fuse_from, backend.builder.at_once = 1, True
+    return backend
+
+
+def _no_compiler():
+    os.environ["TELETENSOR_CC"] = "none"
+    return CpuBackend()
 
 
 def _host_cuda():
@@ -50,6 +63,7 @@ class _Poisonable(CpuBackend):
 
 def serve(name):
     openers = {"tiny-blocks": [_tiny_blocks], "host-cuda": [_host_cuda], "cpu-and-host-cuda": [CpuBackend, _host_cuda]}
+    openers |= {"compiled-at-once": [_compiled_at_once], "no-compiler": [_no_compiler]}
     openers["poisonable"] = [_Poisonable]
     serve_command.open_backends = lambda devices, threads: [each() for each in openers[name]]
     cli.app()

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("device_session")
 NOT_DIFFERENTIABLE = {
     *(name for name in OPS if name.startswith(("bitwise_", "logical_", "random_", "is", "arg", "less", "greater"))),
     *("equal", "not_equal", "signbit", "all", "any", "nonzero", "searchsorted", "eval", "unpack"),
-    *("empty", "zeros", "ones", "arange", "sgd_step", "adam_step"),
+    *("empty", "zeros", "ones", "arange", "sgd_step", "adam_step", "attention"),
 }
 REFUSED = {"fftn", "ifftn", "rfftn", "irfftn", "eig", "eigvals"}
 DOMAINS = {

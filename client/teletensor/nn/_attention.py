@@ -6,12 +6,15 @@ import teletensor as tt
 from teletensor_proto import dtypes
 from teletensor_proto.errors import ArgumentError, DTypeError
 from teletensor_proto.layout import broadcast_strides
+from teletensor_proto.ops import nn
 
 from .. import _autocast
+from .._autograd.history import any_recorded
 from .._composite import composite
+from .._dispatch import apply
 from .._modes import Mode, autocast_dtype
 from .._tensor import Tensor
-from ._activations import dropout, widened
+from ._activations import dropout, require_probability, widened
 
 
 @composite
@@ -32,13 +35,28 @@ def scaled_dot_product_attention(
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ArgumentError(f"needs (..., length, features), not {query.shape}, {key.shape} and {value.shape}")
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+    require_probability(dropout_p)
+    mask = None if attn_mask is None else tt.asarray(attn_mask)
+    if mask is not None and mask.dtype.kind in "iu":
+        raise DTypeError(f"the mask is boolean or floating-point, not {mask.dtype}; for 0 and 1 use mask == 1")
+    # The op stores no weights, which backward and dropout need.
+    is_one_dtype = query.dtype == key.dtype == value.dtype and autocast_dtype.get()[0] is None
+    if dropout_p or not (is_one_dtype and isinstance(scale, int | float)) or any_recorded((query, key, value, mask)):
+        return _from_single_ops(query, key, value, mask, dropout_p, is_causal, scale)
+    if mask is not None and mask.dtype != dtypes.BOOL:
+        mask = mask.astype(dtypes.widened(query.dtype), copy=False)
+    operands = (query, key.mT, value, True if mask is None else mask)
+    return apply(nn.ATTENTION, *operands, scale=scale, is_causal=bool(is_causal))
+
+
+def _from_single_ops(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float
+) -> Tensor:
     # Half precision has neither the range nor the digits for scores.
     with Mode(autocast_dtype, None):
         scores = (widened(query) * scale) @ widened(key).mT
-    mask = None if attn_mask is None else tt.asarray(attn_mask)
+    mask = attn_mask
     if mask is not None:
-        if mask.dtype.kind in "iu":
-            raise DTypeError(f"the mask is boolean or floating-point, not {mask.dtype}; for 0 and 1 use mask == 1")
         broadcast_strides(mask.shape, mask.strides, scores.shape)
         mask = tt.where(mask, 0, -math.inf) if mask.dtype == dtypes.BOOL else mask
         mask = tt.broadcast_to(mask.astype(scores.dtype, copy=False), (*mask.shape[:-1], scores.shape[-1]))

@@ -1,86 +1,23 @@
 """Optimizer steps as fused graphs, written once for every backend. Each parameter takes one pass over its memory."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from teletensor_proto import dtypes
-from teletensor_proto.dtypes import DType
 from teletensor_proto.ops.optim import ADAM_FIELDS, SGD_FIELDS
 
-from .graph import CAST, INPUT, SCALAR, Graph, Node
-from .interface import Array, Backend, Kernel, Plan, Scratch
-
-Launch: TypeAlias = Callable[[], None]
-
-
-class _Value:
-    """A node of a formula. Arithmetic on it adds nodes."""
-
-    def __init__(self, formula: "_Formula", node: Node) -> None:
-        self._formula = formula
-        self.dtype = node.dtype
-        self.at = len(formula.nodes)
-        formula.nodes.append(node)
-
-    def apply(self, kernel: str, *others: "_Value | float") -> "_Value":
-        args = [each if isinstance(each, _Value) else self._formula.read(np.array(each, self.dtype)) for each in others]
-        return _Value(self._formula, Node(kernel, (self.at, *(arg.at for arg in args)), (args or [self])[-1].dtype))
-
-    def astype(self, dtype: DType) -> "_Value":
-        return self if dtype == self.dtype else _Value(self._formula, Node(CAST, (self.at,), dtype))
-
-    def __add__(self, other: "_Value | float") -> "_Value":
-        return self.apply("add", other)
-
-    def __sub__(self, other: "_Value | float") -> "_Value":
-        return self.apply("subtract", other)
-
-    def __mul__(self, other: "_Value | float") -> "_Value":
-        return self.apply("multiply", other)
-
-    def __truediv__(self, other: "_Value | float") -> "_Value":
-        return self.apply("divide", other)
-
-
-class _Formula:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._inputs: list[Array] = []
-        self._values: dict[int, _Value] = {}
-        self.nodes: list[Node] = []
-
-    def read(self, array: Array) -> _Value:
-        if id(array) not in self._values:
-            is_scalar = isinstance(array, np.ndarray) and not array.ndim
-            self._inputs.append(array)
-            self._values[id(array)] = _Value(self, Node(SCALAR if is_scalar else INPUT, (), array.dtype))
-        return self._values[id(array)]
-
-    def storing(self, stores: Sequence[tuple[Array, _Value]], skip: Array | None, scratch: Scratch) -> Launch:
-        """What stores each value in its array, unless `skip` holds. The arrays have one shape."""
-        values = [value.astype(array.dtype) for array, value in stores]
-        outputs = [array for array, _ in stores]
-        if skip is not None:
-            values = [
-                self.read(skip).apply("where", self.read(old), new) for old, new in zip(outputs, values, strict=True)
-            ]
-        plan = _plan(self._backend.plan, Graph(tuple(self.nodes), tuple(value.at for value in values)))
-        return functools.partial(plan.run, outputs[0].shape, self._inputs, outputs, (), scratch)
-
-
-@functools.lru_cache(256)
-def _plan(make: Callable[[Graph], Plan], graph: Graph) -> Plan:
-    return make(graph)
+from .formula import Formula
+from .interface import Array, Backend, Kernel, Scratch
+from .steps import Launch
 
 
 def _sgd(backend: Backend, scratch: Scratch, skip: Array | None, fields: Sequence[Array]) -> list[Launch]:
     param, buffer, grad, lr, momentum, weight_decay, nesterov = fields
     if not param.size:
         return []
-    formula, wide = _Formula(backend), dtypes.widened(param.dtype)
+    formula, wide = Formula(backend), dtypes.widened(param.dtype)
     weights, direction = formula.read(param).astype(wide), formula.read(grad).astype(wide)
     if weight_decay:
         direction = direction + weights * weight_decay
@@ -97,7 +34,7 @@ def _adam(backend: Backend, scratch: Scratch, skip: Array | None, fields: Sequen
     param, exp_avg, exp_avg_sq, step, grad, lr, beta1, beta2, eps, l2, decay = fields
     wide = dtypes.widened(param.dtype)
     # What is the same for every element is worked out first, in double precision.
-    once = _Formula(backend)
+    once = Formula(backend)
     count, rate = once.read(step) + 1, once.read(lr)
     first, second = (once.read(beta).apply("pow", count) * -1 + 1 for beta in (beta1, beta2))
     root = second.apply("sqrt")
@@ -107,7 +44,7 @@ def _adam(backend: Backend, scratch: Scratch, skip: Array | None, fields: Sequen
     if not param.size:
         return launches
 
-    formula = _Formula(backend)
+    formula = Formula(backend)
     weights, gradient = formula.read(param).astype(wide), formula.read(grad).astype(wide)
     if l2:
         gradient = gradient + weights * l2

@@ -1,8 +1,9 @@
-"""Kernels that are only copies between views or fused graphs, written once for every backend."""
+"""Kernels that are only copies between views, fused graphs or other kernels, written once for every backend."""
 
 import numpy as np
 
 from . import optimizers
+from .attention import attention
 from .interface import Array, Backend, Kernel, Scratch
 
 
@@ -46,4 +47,5 @@ KERNELS: dict[str, Kernel] = {
     "concat": _concat,
     "stack": _stack,
     "embedding": _embedding,
+    "attention": attention,
 }

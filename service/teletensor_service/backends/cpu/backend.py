@@ -1,8 +1,11 @@
 """Host memory, and the table of CPU kernels."""
 
 import contextlib
+import functools
+import logging
 import mmap
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -17,16 +20,25 @@ from .. import portable
 from ..graph import Graph
 from ..interface import Kernel, Scratch
 from ..routines import ROUTINES
-from ..steps import Launch, NewScratch, Step, in_turn, plain_launch
-from . import fft, indexing, linalg, machine, matmul, random, reduce, rows, scan, sorting
+from ..steps import Launch, NewScratch, Step
+from . import fft, indexing, linalg, machine, matmul, optimizers, random, reduce, rows, scan, sorting
 from .blocks import BLOCK_ELEMENTS, Blocks, Workers, ignore_float_errors
 from .elementwise import Loop
 from .fused import BlockedPlan, direct_loop
+from .native.compiler import BuildError
+from .native.graphs import Builder, compiled_graph
+from .native.kernels import BINDERS
+from .native.library import Library, open_library
+from .native.loops import own_loops
+from .sequence import BoundSequence
+
+log = logging.getLogger(__name__)
 
 # From this size a buffer is a mapping of its own, which unlike malloc's memory surely goes back when freed.
 _MAPPED_BYTES = 1 << 20
 # The rest is for the interpreter, requests in flight and the threads' temporaries.
 _SHARE_OF_MEMORY = 0.8
+_CACHED_PLANS = 1024
 
 
 def _arange(backend: "CpuBackend", scratch: Scratch, out: HostArray, *, start: float, step: float) -> None:
@@ -45,6 +57,7 @@ def _arange(backend: "CpuBackend", scratch: Scratch, out: HostArray, *, start: f
 
 KERNELS: dict[str, Kernel] = {
     **portable.KERNELS,
+    **optimizers.KERNELS,
     "arange": _arange,
     "index": indexing.index,
     "index_assign": indexing.index_assign,
@@ -70,6 +83,19 @@ KERNELS: dict[str, Kernel] = {
 }
 
 
+def _in_c_where_it_fits(name: str, otherwise: Kernel) -> Kernel:
+    def kernel(backend: "CpuBackend", scratch: Scratch, *arrays: HostArray, **arguments: Any) -> None:
+        if backend.library and (call := BINDERS[name](backend.library, *arrays, **arguments)):
+            backend.library.run(call)
+        else:
+            otherwise(backend, scratch, *arrays, **arguments)
+
+    return kernel
+
+
+KERNELS |= {name: _in_c_where_it_fits(name, KERNELS[name]) for name in BINDERS}
+
+
 class CpuBackend:
     # Below this, planning costs more than the passes over memory that it saves.
     fuse_from = 1 << 16
@@ -80,6 +106,17 @@ class CpuBackend:
         self.device = device
         self.workers = Workers(threads or machine.usable_cores())
         self.description = f"{self.workers.count} threads"
+        # Settled here for good, since the kernels in C do not all give NumPy's bits.
+        self.library: Library | None = None
+        try:
+            self.library = open_library(self.workers.count)
+        except BuildError as error:
+            log.info("no compiled CPU kernels: %s", error)
+            self.description += ", no compiled kernels"
+        self.builder = self.library and Builder(self.library)
+        self._loops = own_loops(self.library) if self.library else {}
+        # A plan holds its compiled code, so eager ops and programs must get the same one.
+        self._plans = functools.lru_cache(_CACHED_PLANS)(self._new_plan)
         self.work_per_second = 1e9 * self.workers.count
         # Not in `attach`: this walks the loaded libraries, which deadlocks if another thread is importing one.
         self._libraries = ThreadpoolController()
@@ -133,13 +170,16 @@ class CpuBackend:
         return copied
 
     def plan(self, graph: Graph) -> BlockedPlan:
-        return BlockedPlan(graph, self.workers)
+        return self._plans(graph)
+
+    def _new_plan(self, graph: Graph) -> BlockedPlan:
+        return BlockedPlan(graph, self.workers, self._loops, self.builder and compiled_graph(self.builder, graph))
 
     def direct(self, graph: Graph) -> Loop:
-        return direct_loop(graph, self.workers)
+        return direct_loop(graph, self.workers, self._loops)
 
     def sequence(self, steps: Sequence[Step], new_scratch: NewScratch) -> Launch:
-        return in_turn([plain_launch(self, step, new_scratch) for step in steps])
+        return BoundSequence(self, steps, new_scratch)
 
     def extremes(self, indices: HostArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
         found = int(indices.min()), int(indices.max())

@@ -1,6 +1,6 @@
 """The elementwise kernels. Each is `kernel(*arguments, out)`, and `out` may be one of the arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -97,8 +97,11 @@ def _through_copy(loop: Loop, wide: DType, result: DType) -> Loop:
     return run
 
 
-def find_loop(kernel: str, argument: DType, result: DType) -> Loop:
+def find_loop(kernel: str, argument: DType, result: DType, in_c: Mapping[str, Loop] | None = None) -> Loop:
+    """`in_c` has the float32 loops that take the place of those here."""
     loop = LOOPS[kernel]
+    if in_c and dtypes.widened(argument) == dtypes.FLOAT32:
+        loop = in_c.get(kernel, loop)
     kind = dtypes.kind_of(argument)
     if kernel in _IN_OWN_DTYPE:
         return loop

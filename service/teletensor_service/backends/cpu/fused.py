@@ -1,12 +1,13 @@
 """Runs a fused graph a block at a time, so that its temporaries stay in cache.
 
 Results do not depend on what was fused: blocks depend on the shape alone, every node runs the same loop
-that it would run alone, and it always writes to contiguous rows.
+that it would run alone, and it always writes to contiguous rows. Compiled code, once ready, gives the same bits.
 """
 
+import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,11 @@ from teletensor_proto.layout import Shape
 
 from ..graph import INPUT, SCALAR, Graph
 from ..interface import Scratch
+from ..steps import Launch
 from .blocks import Block, Blocks, Workers
 from .elementwise import Loop, find_loop
+from .native.graphs import CompiledGraph
+from .native.library import Call
 from .reduce import reduce_blocks
 
 
@@ -27,6 +31,15 @@ class _Step(NamedTuple):
     loop: Loop
     args: tuple[int, ...]
     register: int
+
+
+class _Placement(NamedTuple):
+    """Where a run's values are. Outputs are `written` by their node's loop, or else `copied` at the end."""
+
+    constants: list[Any]
+    tensors: list[tuple[int, HostArray]]
+    written: dict[int, HostArray]
+    copied: list[tuple[int, HostArray]]
 
 
 class _Arena(threading.local):
@@ -52,9 +65,13 @@ _ARENA = _Arena()
 
 
 class BlockedPlan:
-    def __init__(self, graph: Graph, workers: Workers) -> None:
+    def __init__(
+        self, graph: Graph, workers: Workers, loops: Mapping[str, Loop], compiled: CompiledGraph | None
+    ) -> None:
+        self.compiled = compiled
         self._graph = graph
         self._workers = workers
+        self._loops = loops
         self._leaves = [at for at, node in enumerate(graph.nodes) if node.kernel in (INPUT, SCALAR)]
         self._last_use = {arg: at for at, node in enumerate(graph.nodes) for arg in node.args}
         for kept in (*graph.outputs, *([graph.reduction.source] if graph.reduction else [])):
@@ -79,7 +96,7 @@ class BlockedPlan:
             else:
                 held[at] = len(self._register_dtypes)
                 self._register_dtypes.append(node.dtype)
-            loop = find_loop(node.kernel, nodes[node.args[-1]].dtype, node.dtype)
+            loop = find_loop(node.kernel, nodes[node.args[-1]].dtype, node.dtype, self._loops)
             steps.append(_Step(at, loop, node.args, held[at]))
         return steps
 
@@ -95,20 +112,46 @@ class BlockedPlan:
         if reduction and len(self._graph.nodes) == len(outputs) == 1 and inputs[0].shape == shape:
             reduce_blocks(reduction.kernel, inputs[0], shape, axes, outputs[0], self._workers)
             return
+        compiled = self.compiled
+        if compiled and not reduction and isinstance(call := compiled.bind(shape, inputs, outputs), Call):
+            compiled.library.run(call)
+            return
         blocks = Blocks(shape)
         evaluate = self._evaluator(shape, bool(blocks.grid or reduction), inputs, outputs)
         if reduction is None:
             self._workers.each(blocks.count, lambda number: evaluate(blocks[number]))
-        else:
-            source = reduction.source
-            reduce_blocks(
-                reduction.kernel, lambda tile: evaluate(tile)[source], shape, axes, outputs[-1], self._workers
-            )
+            return
 
-    def _evaluator(
-        self, shape: Shape, is_cut: bool, inputs: Sequence[HostArray], outputs: Sequence[HostArray]
-    ) -> Callable[[Block], list[Any]]:
-        """A function that computes and stores one block, and gives the value of each node that is kept."""
+        def values_of(tile: Block) -> HostArray:
+            extent = whole[tile].shape
+            if compiled:
+                # An axis of length 1 is broadcast, and stays so.
+                sliced = [x[_within(tile[len(shape) - x.ndim :], x.shape)] if x.ndim else x for x in inputs]
+                stored = [*(out[tile] for out in outputs[:-1]), *_ARENA.carve(extent, [source_dtype])]
+                if isinstance(call := compiled.bind(extent, sliced, stored), Call):
+                    compiled.library.run_alone(call)
+                    return stored[-1]
+            values: HostArray = evaluate(tile)[reduction.source]
+            return values if values.shape == extent else np.broadcast_to(values, extent)
+
+        whole, source_dtype = np.broadcast_to(False, shape), self._graph.nodes[reduction.source].dtype
+        reduce_blocks(reduction.kernel, values_of, shape, axes, outputs[-1], self._workers)
+
+    def prebound(
+        self, shape: Shape, inputs: Sequence[HostArray], outputs: Sequence[HostArray], scratch: Scratch
+    ) -> list[Launch]:
+        """The calls of NumPy that `run` makes for a single block without a reduction."""
+        values, tensors, written, copied = self._placement(shape, inputs, outputs)
+        for at, array in tensors:
+            values[at] = array
+        registers = functools.cache(lambda register: scratch(shape, self._register_dtypes[register]))
+        launches: list[Launch] = []
+        for at, loop, args, register in self._steps:
+            values[at] = written[at] if at in written else registers(register)
+            launches.append(functools.partial(loop, *[values[arg] for arg in args], values[at]))
+        return launches + [functools.partial(np.copyto, array, values[at]) for at, array in copied]
+
+    def _placement(self, shape: Shape, inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> _Placement:
         constants: list[Any] = [None] * len(self._graph.nodes)
         tensors = []
         for at, array in zip(self._leaves, inputs, strict=True):
@@ -130,7 +173,13 @@ class BlockedPlan:
                 written[at] = out
         # An input that is stored as it is must be read before another output overwrites it.
         copied.sort(key=lambda pair: pair[0] not in self._leaves)
+        return _Placement(constants, tensors, written, copied)
 
+    def _evaluator(
+        self, shape: Shape, is_cut: bool, inputs: Sequence[HostArray], outputs: Sequence[HostArray]
+    ) -> Callable[[Block], list[Any]]:
+        """A function that computes and stores one block, and gives the value of each node that is kept."""
+        constants, tensors, written, copied = self._placement(shape, inputs, outputs)
         steps, register_dtypes = self._steps, self._register_dtypes
         whole = np.broadcast_to(False, shape) if is_cut else None
         registers_by_thread: dict[tuple[int, Shape], list[HostArray]] = {}
@@ -154,10 +203,14 @@ class BlockedPlan:
         return evaluate
 
 
-def direct_loop(graph: Graph, workers: Workers) -> Loop:
+def _within(tile: Block, shape: Shape) -> Block:
+    return tuple([cut if length > 1 else slice(None) for cut, length in zip(tile, shape, strict=True)])
+
+
+def direct_loop(graph: Graph, workers: Workers, loops: Mapping[str, Loop]) -> Loop:
     """The graph as one call. For a single kernel that is NumPy's loop itself, with nothing around it."""
     last = graph.nodes[-1]
     if last.args == tuple(range(len(graph.nodes) - 1)) and last.args and not graph.nodes[-2].args:
-        return find_loop(last.kernel, graph.nodes[-2].dtype, last.dtype)
-    plan = BlockedPlan(graph, workers)
+        return find_loop(last.kernel, graph.nodes[-2].dtype, last.dtype, loops)
+    plan = BlockedPlan(graph, workers, loops, None)
     return lambda *arrays: plan.run(arrays[-1].shape, arrays[:-1], arrays[-1:], (), np.empty)

@@ -3,17 +3,19 @@
 NumPy allocates the whole selection, and an intp copy of each index, so both go a block at a time.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from teletensor_proto.dtypes import BOOL, FLOAT32, is_half
+from teletensor_proto.dtypes import BOOL, FLOAT32, INT64, is_half
 from teletensor_proto.hostdata import HostArray, cast
 from teletensor_proto.layout import Shape
 from teletensor_proto.ops.indexing import miscounted
 
 from ..interface import Scratch
+from ..steps import Launch
 from .blocks import Block, Blocks
 
 if TYPE_CHECKING:
@@ -51,6 +53,17 @@ def index(
     backend.workers.each(blocks.count, gather)
 
 
+def prebound_index(out: HostArray, x: HostArray, *indices: HostArray, axis: int) -> Launch | None:
+    shape = _Selection(x, indices, axis).shape
+    if Blocks(shape).count > 1:
+        return None
+    if len(indices) == 1 and x.flags.c_contiguous and indices[0].dtype == INT64:
+        # In its default mode, `take` would go through a buffer.
+        return functools.partial(x.take, indices[0], axis, out, "wrap")
+    key = (*(slice(None),) * axis, *indices, ...)
+    return lambda: np.copyto(out, x[key])
+
+
 def index_assign(
     backend: "CpuBackend",
     scratch: Scratch,
@@ -77,6 +90,19 @@ def index_add(
         np.add.at(totals, key, cast(values, totals.dtype))
     if totals is not target:
         backend.copy(target, totals)
+
+
+def prebound_index_add(target: HostArray, value: HostArray, *indices: HostArray, axis: int) -> Launch | None:
+    if (
+        is_half(target.dtype)
+        or value.dtype != target.dtype
+        or Blocks(_Selection(target, indices, axis).shape).count > 1
+    ):
+        return None
+    # Contiguous operands are taken in C order, as in `_in_order`.
+    if not all(array.flags.c_contiguous for array in (value, *indices)):
+        return None
+    return functools.partial(np.add.at, target, (*(slice(None),) * axis, *indices), value)
 
 
 def _in_order(

@@ -1,5 +1,6 @@
 """Matrix products through BLAS."""
 
+import functools
 import itertools
 import math
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Shape
 
 from ..interface import Scratch
+from ..steps import Launch
 from .blocks import Blocks
 
 if TYPE_CHECKING:
@@ -55,14 +57,35 @@ def _for_blas(backend: "CpuBackend", x: HostArray, dtype: DType, scratch: Scratc
     return np.broadcast_to(copied, x.shape)
 
 
-def matmul(backend: "CpuBackend", scratch: Scratch, out: HostArray, x1: HostArray, x2: HostArray) -> None:
-    if x1.size == 0:
-        out[...] = 0
-        return
+def _as_matrices(out: HostArray, x1: HostArray, x2: HostArray) -> tuple[HostArray, HostArray, HostArray]:
     if x2.ndim == 1:
         x2, out = x2[:, None], out[..., None]
     if x1.ndim == 1:
         x1, out = x1[None], out[..., None, :]
+    return out, x1, x2
+
+
+def _as_one_product(out: HostArray, x1: HostArray, x2: HostArray) -> tuple[HostArray, HostArray]:
+    """One large product is faster than one for each matrix of the batch."""
+    if x2.ndim == 2 and x1.flags.c_contiguous:
+        return out.reshape(-1, out.shape[-1]), x1.reshape(-1, x1.shape[-1])
+    return out, x1
+
+
+def prebound(out: HostArray, x1: HostArray, x2: HostArray) -> Launch | None:
+    """The one call of NumPy that `matmul` makes where nothing is copied."""
+    out, x1, x2 = _as_matrices(out, x1, x2)
+    if x1.size == 0 or dtypes.is_half(out.dtype) or any(_copied_elements(x, out.dtype) for x in (x1, x2)):
+        return None
+    out, x1 = _as_one_product(out, x1, x2)
+    return functools.partial(np.matmul, x1, x2, out)
+
+
+def matmul(backend: "CpuBackend", scratch: Scratch, out: HostArray, x1: HostArray, x2: HostArray) -> None:
+    if x1.size == 0:
+        out[...] = 0
+        return
+    out, x1, x2 = _as_matrices(out, x1, x2)
     wide = dtypes.widened(out.dtype)
     if max(_copied_elements(x, wide) for x in (x1, x2, out)) <= TILE_ELEMENTS:
         _product(backend, scratch, out, x1, x2, out.dtype)
@@ -120,9 +143,7 @@ def _product(
     if wide != dtype:
         x1, x2 = (x if x.dtype == dtype else backend.contiguous(x, dtype, scratch) for x in (x1, x2))
     x1, x2 = (_for_blas(backend, x, wide, scratch) for x in (x1, x2))
-    if x2.ndim == 2 and x1.flags.c_contiguous:
-        # One large product is faster than one for each matrix of the batch.
-        x1, out = x1.reshape(-1, x1.shape[-1]), out.reshape(-1, out.shape[-1])
+    out, x1 = _as_one_product(out, x1, x2)
     if wide == out.dtype:
         np.matmul(x1, x2, out=out)
     else:

@@ -1,5 +1,6 @@
 """Reductions, tile by tile, in an order that depends on shape, axes and dtype alone."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from teletensor_proto.hostdata import HostArray, cast
 from teletensor_proto.layout import Shape
 
 from ..interface import Kernel, Scratch
+from ..steps import Launch
 from . import blocks
 from .blocks import ONE_THREAD, Block, Blocks, Workers, unravel
 
@@ -144,6 +146,28 @@ def reduce_blocks(
         for part in range(1, parts):
             combine(total, totals[group * parts + part], out=total)
         store(group, total)
+
+
+def is_one_plain_tile(shape: Shape, axes: Shape, dtype: DType, result: DType) -> bool:
+    """Whether `reduce_blocks` comes down to one call of NumPy, which `prebound` can make instead."""
+    if dtype != result or dtypes.is_half(dtype) or math.prod(shape) > blocks.BLOCK_ELEMENTS:
+        return False
+    return all(len(cuts) == 1 for cuts in _tiles(shape, axes))
+
+
+def prebound(kernel: str, values: HostArray, axes: Shape, out: HostArray) -> list[Launch]:
+    """For contiguous values that are one plain tile."""
+    launches: list[Launch] = [functools.partial(_COMBINE[kernel].reduce, values, axes, values.dtype, out, True)]
+    if kernel == "mean":
+        count = np.array(math.prod(values.shape[axis] for axis in axes), _running_dtype(np.add, out.dtype))
+        launches.append(functools.partial(np.divide, out, count, out))
+    return launches
+
+
+def prebound_position(name: str, out: HostArray, x: HostArray, *, axes: Shape) -> Launch | None:
+    if axes != (x.ndim - 1,) or not x.flags.c_contiguous or dtypes.is_half(x.dtype) or x.size > blocks.BLOCK_ELEMENTS:
+        return None
+    return functools.partial(getattr(x, name), -1, out.reshape(x.shape[:-1]))
 
 
 def position_kernel(find: Callable[..., HostArray]) -> Kernel:

@@ -1,4 +1,4 @@
-"""Softmax and layer norm, a block of whole rows at a time."""
+"""Softmax and layer norm, a block of whole rows at a time. In C where there is a library, whatever the layout."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from teletensor_proto.hostdata import HostArray
 
 from ..interface import Scratch
 from .blocks import BLOCK_ELEMENTS, Blocks
+from .native import kernels
 
 if TYPE_CHECKING:
     from .backend import CpuBackend
@@ -51,6 +52,9 @@ def _by_rows(
 
 def softmax(backend: "CpuBackend", scratch: Scratch, out: HostArray, x: HostArray, *, axis: int) -> None:
     def update(rows: HostArray) -> None:
+        if backend.library and (call := kernels.softmax(backend.library, rows, rows, axis=1)):
+            backend.library.run_alone(call)
+            return
         rows -= rows.max(axis=1, keepdims=True)
         np.exp(rows, rows)
         rows /= rows.sum(axis=1, keepdims=True)
@@ -73,6 +77,10 @@ def layer_norm(
     weight, bias = (backend.contiguous(operand, wide, scratch).reshape(-1) for operand in (weight, bias))
 
     def update(rows: HostArray) -> None:
+        library = backend.library
+        if library and (call := kernels.layer_norm(library, rows, rows, weight, bias, rank=1, eps=eps)):
+            library.run_alone(call)
+            return
         length = rows.shape[1]
         rows -= rows.sum(axis=1, keepdims=True) / length
         pieces = (rows[:, start : start + BLOCK_ELEMENTS] for start in range(0, length, BLOCK_ELEMENTS))

@@ -1,0 +1,121 @@
+"""Calls of the library's kernels. Each function takes a kernel's arguments, and gives None if they do not fit."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from teletensor_proto.dtypes import FLOAT32, INT64
+from teletensor_proto.hostdata import HostArray
+from teletensor_proto.layout import broadcast_strides
+
+from .library import GRAIN, Call, Library, address, joined
+
+Binder: TypeAlias = Callable[..., Call | None]
+
+# With fewer queries than this, most lanes of a tile would be idle.
+_TILED_FROM = 6
+
+
+def _are_dense(*arrays: HostArray) -> bool:
+    return all(array.dtype == FLOAT32 and array.flags.c_contiguous for array in arrays)
+
+
+def softmax(library: Library, out: HostArray, x: HostArray, *, axis: int) -> Call | None:
+    if axis != x.ndim - 1 or not _are_dense(x):
+        return None
+    length = x.shape[-1]
+    arguments = struct.pack("2Pq", address(out), address(x), length)
+    return library.call("softmax", x.size // length, 2 * length, arguments, (out, x))
+
+
+def layer_norm(
+    library: Library, out: HostArray, x: HostArray, weight: HostArray, bias: HostArray, *, rank: int, eps: float
+) -> Call | None:
+    if not _are_dense(x, weight, bias):
+        return None
+    arrays, length = (out, x, weight, bias), math.prod(x.shape[-rank:])
+    arguments = struct.pack("4P3qd", *map(address, arrays), length, weight.size == 1, bias.size == 1, eps)
+    return library.call("layer_norm", x.size // length, length, arguments, arrays)
+
+
+def attention(
+    library: Library,
+    out: HostArray,
+    query: HostArray,
+    transposed_key: HostArray,
+    value: HostArray,
+    mask: HostArray,
+    *,
+    scale: float,
+    is_causal: bool,
+) -> Call | None:
+    (*batch, queries, width), (features, keys) = out.shape, transposed_key.shape[-2:]
+    is_added = mask.dtype.kind != "b"
+    if out.dtype != FLOAT32 or (is_added and mask.dtype != FLOAT32):
+        return None
+    if max(features, width) > library.constant("attention_features"):
+        return None
+    arrays = (query, transposed_key.mT, value, mask)
+    shapes = ((queries, features), (keys, features), (keys, width), (queries, keys))
+    strides = [broadcast_strides(x.shape, x.strides, (*batch, *own)) for x, own in zip(arrays, shapes, strict=True)]
+    words = [address(out), *(word for x, own in zip(arrays, strides, strict=True) for word in (address(x), *own[-2:]))]
+    axes = [word for axis, length in enumerate(batch) for word in (length, *(own[axis] for own in strides))]
+    sizes = (queries, keys, features, width)
+    arguments = struct.pack(f"19qd{1 + len(axes)}q", *words, *sizes, is_added, is_causal, scale, len(batch), *axes)
+    if queries < _TILED_FROM and all(own[-1] == FLOAT32.itemsize for own in strides[:3]):
+        kernel, items = "attention_by_query", queries
+    else:
+        kernel, items = "attention_by_tile", -(-queries // library.constant("attention_tile"))
+    return library.call(kernel, math.prod(batch) * items, keys * (features + width), arguments, (out, arrays))
+
+
+def sgd_step(library: Library, skip: HostArray, fields: Sequence[HostArray]) -> Call | None:
+    """For one parameter."""
+    param, buffer, grad, lr, momentum, weight_decay, nesterov = fields
+    has_buffer = bool(momentum) and buffer.dtype == param.dtype
+    if not _are_dense(param, grad, buffer if has_buffer else param):
+        return None
+    addresses = (address(skip), address(param), address(buffer) if has_buffer else 0, address(grad), address(lr))
+    arguments = struct.pack("5P3d", *addresses, momentum, weight_decay, nesterov)
+    return library.call("sgd_step", param.size, 1, arguments, (skip, fields))
+
+
+def adam_step(library: Library, skip: HostArray, fields: Sequence[HostArray]) -> Call | None:
+    """For one parameter."""
+    param, exp_avg, exp_avg_sq, _, grad, _, *settings = fields
+    if not _are_dense(param, exp_avg, exp_avg_sq, grad):
+        return None
+    arguments = struct.pack("7P5d", address(skip), *map(address, fields[:6]), *settings)
+    step = library.call("adam_step", param.size, 1, arguments, (skip, fields))
+    return joined((step, library.call("adam_count", 1, 1, arguments, None)))
+
+
+def random_uniform(library: Library, out: HostArray, seed: HostArray, stream: HostArray, *, bits: int) -> Call | None:
+    if out.dtype != FLOAT32:
+        return None
+    arrays = (out, seed, stream)
+    arguments = struct.pack("3Pq", *map(address, arrays), out.size)
+    return library.call("random_uniform", -(-out.size // 4), 16, arguments, arrays)
+
+
+def index_add(library: Library, target: HostArray, value: HostArray, *indices: HostArray, axis: int) -> Call | None:
+    """Whole rows by one index, which is the gradient of an embedding."""
+    index = indices[0]
+    if axis or len(indices) > 1 or index.dtype != INT64 or not (index.flags.c_contiguous and index.size):
+        return None
+    if not _are_dense(target, value) or value.shape != index.shape + target.shape[1:]:
+        return None
+    arrays, width = (target, value, index), value.size // index.size
+    arguments = struct.pack("3P3q", *map(address, arrays), index.size, len(target), width)
+    # Threads take columns, but never so few that they would mostly share cache lines.
+    return library.call("add_rows", width, min(index.size, GRAIN // 256), arguments, arrays)
+
+
+BINDERS: dict[str, Binder] = {
+    "softmax": softmax,
+    "layer_norm": layer_norm,
+    "attention": attention,
+    "random_uniform": random_uniform,
+    "index_add": index_add,
+}

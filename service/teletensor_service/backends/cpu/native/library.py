@@ -1,0 +1,76 @@
+"""The kernels that are written by hand, as one library that is loaded when the server starts; and calls of them."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from teletensor_proto.hostdata import HostArray
+
+from . import cache
+from .compiler import Binary, BuildError, Compiler, find_command
+
+_PARTS = ("runtime", "vector", "special", "rows", "attention", "optimizers", "random", "indexing")
+_HEADER = struct.Struct("4q")
+# A thread takes about this many elementwise steps at a time. A call with less than twice that wakes nobody.
+GRAIN = 1 << 15
+
+
+class Call(NamedTuple):
+    """One or more `call` structures of runtime.c, and whatever must live as long as the addresses in them."""
+
+    code: bytes
+    keeps: object
+
+
+def address(array: HostArray) -> int:
+    return array.ctypes.data
+
+
+class Library:
+    def __init__(self, compiler: Compiler, binary: Binary, threads: int) -> None:
+        # Its threads never end.
+        binary.keep_loaded()
+        self.compiler = compiler
+        self.symbol: Callable[[str], int] = functools.cache(binary.address)
+        self._threads = threads
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)(self.symbol("run"))
+
+    def constant(self, name: str) -> int:
+        return ctypes.c_int64.from_address(self.symbol(name)).value
+
+    def call(self, kernel: str, items: int, work_per_item: int, arguments: bytes, keeps: object) -> Call:
+        grain = max(GRAIN // max(work_per_item, 1), 1)
+        return Call(_HEADER.pack(self.symbol(kernel), items, grain, len(arguments)) + arguments, keeps)
+
+    def run(self, call: Call) -> None:
+        self._run(call.code, len(call.code), self._threads)
+
+    def launch(self, call: Call) -> Callable[[], None]:
+        return functools.partial(self.run, call)
+
+    def run_alone(self, call: Call) -> None:
+        """For a caller that is itself one of several threads."""
+        self._run(call.code, len(call.code), 1)
+
+
+def joined(calls: Sequence[Call]) -> Call:
+    return Call(b"".join([call.code for call in calls]), calls)
+
+
+def open_library(threads: int) -> Library:
+    """Raises BuildError with the reason if there can be none."""
+    command = find_command()
+    sources = resources.files(__package__) / "source"
+    source = "\n".join((sources / f"{part}.c").read_text() for part in _PARTS)
+    failure = BuildError("there is no folder to build in")
+    # A folder can be full, or mounted so that nothing in it may be executed.
+    for folder in cache.folders():
+        compiler = Compiler(command, folder)
+        try:
+            return Library(compiler, compiler.load(source), threads)
+        except BuildError as error:
+            failure = error
+    raise failure

@@ -1,0 +1,113 @@
+/* Runs a list of calls, each spread over threads, and walks strided arrays row by row. */
+
+#include <math.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef int64_t word;
+
+/* Does the items from `first` up to `last`. How the items are divided never changes a result. */
+typedef void kernel(const void *arguments, word first, word last);
+
+typedef struct {
+    kernel *function;
+    word items, grain, argument_bytes;
+    word arguments[];
+} call;
+
+static inline word least(word a, word b) { return a < b ? a : b; }
+
+/* The next call usually comes sooner than a sleeping thread could wake. */
+#define LOOKS_BEFORE_SLEEP 200
+
+static struct {
+    pthread_mutex_t owner, lock;
+    pthread_cond_t posted;
+    const call *current;
+    word started;
+    _Atomic word seats, helping, next;
+} team = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+static void drain(const call *work) {
+    for (word first; (first = atomic_fetch_add(&team.next, work->grain)) < work->items;)
+        work->function(work->arguments, first, least(first + work->grain, work->items));
+}
+
+static void *help(void *unused) {
+    for (;;) {
+        for (int look = 0; look < LOOKS_BEFORE_SLEEP && !team.seats; look++) sched_yield();
+        pthread_mutex_lock(&team.lock);
+        while (!team.seats) pthread_cond_wait(&team.posted, &team.lock);
+        team.seats--, team.helping++;
+        pthread_mutex_unlock(&team.lock);
+        drain(team.current);
+        team.helping--;
+    }
+    return unused;
+}
+
+/* The caller waits only for helpers that have begun, so one that is slow to wake costs nothing. */
+static void share(const call *work, word helpers) {
+    for (pthread_t thread; team.started < helpers && !pthread_create(&thread, 0, help, 0);) team.started++;
+    pthread_mutex_lock(&team.lock);
+    team.current = work, team.next = 0, team.seats = helpers;
+    pthread_mutex_unlock(&team.lock);
+    pthread_cond_broadcast(&team.posted);
+    drain(work);
+    pthread_mutex_lock(&team.lock);
+    team.seats = 0;
+    pthread_mutex_unlock(&team.lock);
+    while (team.helping) sched_yield();
+}
+
+void run(const char *calls, word bytes, word threads) {
+    for (const char *at = calls; at < calls + bytes;) {
+        const call *work = (const call *)at;
+        word helpers = least(threads, work->items / work->grain) - 1;
+        /* Several CPU devices have the same cores, and so one team. Whoever finds it taken works alone. */
+        if (helpers > 0 && !pthread_mutex_trylock(&team.owner)) {
+            share(work, helpers);
+            pthread_mutex_unlock(&team.owner);
+        } else if (work->items) {
+            work->function(work->arguments, 0, work->items);
+        }
+        at += sizeof(call) + work->argument_bytes;
+    }
+}
+
+/* The signature of NumPy's strided loops, so that generated code calls theirs and ours alike. */
+typedef int loop(const void *context, char *const *data, const word *length, const word *steps, void *extra);
+
+typedef struct {
+    loop *row;
+    word rank, operands;
+    /* The shape; for each axis, each operand's stride; each operand's address; and the loop's context. */
+    word rest[];
+} walk_arguments;
+
+void walk(const void *arguments, word first, word last) {
+    const walk_arguments *a = arguments;
+    const word count = a->operands, inner = a->rank - 1;
+    const word *shape = a->rest, *strides = shape + a->rank, *addresses = strides + a->rank * count;
+    word index[a->rank];
+    char *data[count];
+    memcpy(data, addresses, sizeof data);
+    for (word axis = inner, rest = first; axis >= 0; rest /= shape[axis--]) {
+        index[axis] = rest % shape[axis];
+        for (word at = 0; at < count; at++) data[at] += index[axis] * strides[axis * count + at];
+    }
+    for (;;) {
+        word length = least(shape[inner] - index[inner], last - first);
+        a->row(addresses + count, data, &length, strides + inner * count, 0);
+        if ((first += length) == last) return;
+        for (word axis = inner;; axis--) {
+            word move = axis < inner && index[axis] + 1 < shape[axis] ? 1 : -index[axis];
+            index[axis] += move;
+            for (word at = 0; move && at < count; at++) data[at] += move * strides[axis * count + at];
+            if (move == 1) break;
+        }
+    }
+}

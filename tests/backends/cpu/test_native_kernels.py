@@ -1,0 +1,186 @@
+"""The kernels in C against those in NumPy, for each vector width; and programs against single calls."""
+
+import platform
+import random
+
+import numpy as np
+import pytest
+import scipy.special
+
+from teletensor_service.backends.cpu import CpuBackend
+from teletensor_service.backends.cpu.native.kernels import BINDERS
+from teletensor_service.backends.graph import INPUT, Graph, Node
+from teletensor_service.backends.steps import Named
+from tests.support.arrays import assert_close, assert_identical, sample
+
+F32 = np.dtype("float32")
+
+
+@pytest.fixture(scope="module", params=["cc", "cc -mno-avx512f", "cc -mno-avx"])
+def native(request):
+    if request.param != "cc" and platform.machine() != "x86_64":
+        pytest.skip("these flags are for x86")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TELETENSOR_CC", request.param)
+        backend = CpuBackend(3)
+    assert backend.library
+    return backend
+
+
+def result(backend, name, shape, *operands, **arguments):
+    out = np.full(shape, 7, F32)
+    backend.kernels[name](backend, np.empty, out, *operands, **arguments)
+    return out
+
+
+@pytest.mark.parametrize("name", ["erf", "gelu", "gelu_tanh"])
+def test_erf_and_gelu_keep_their_tolerance_and_their_bits_in_any_place(name, native, plain):
+    small = np.geomspace(1e-30, 1, 999)
+    x = np.concatenate([np.linspace(-12, 12, 40001), small, -small, [0, -0.0, np.inf, -np.inf, np.nan, 1e30, -1e30]])
+    x = x.astype(F32)
+    loop = native.direct(Graph((Node(INPUT, (), F32), Node(name, (0,), F32)), (1,)))
+    out, exact = np.empty_like(x), np.empty(x.shape)
+    loop(x, out)
+    plain.direct(Graph((Node(INPUT, (), exact.dtype), Node(name, (0,), exact.dtype)), (1,)))(x.astype(float), exact)
+    np.testing.assert_allclose(out, exact, 5e-7, 0 if name == "erf" else 5e-7)
+    assert_identical(out[x == 0], x[x == 0])
+    for part in (slice(3, None), slice(None, None, -3)):
+        moved = np.empty_like(x[part])
+        loop(x[part], moved)
+        assert_identical(moved, out[part])
+
+
+@pytest.mark.parametrize("shape", [(5, 1), (9, 7), (300, 33), (70, 1025), (2, 300_001)])
+def test_softmax_and_layer_norm_agree_with_numpy_in_any_layout(shape, native, plain):
+    x = sample(shape, F32) * 5 + 3
+    x[0, ::2], x[1, -1] = -np.inf, [np.nan, np.inf][shape[1] % 3 == 0]
+    affine = sample(shape[1:], F32, 1), np.array(0.5, F32)
+    for name, operands, arguments in (("softmax", (), {"axis": 1}), ("layer_norm", affine, {"rank": 1, "eps": 1e-5})):
+        ours = result(native, name, shape, x, *operands, **arguments)
+        assert_close(ours, result(plain, name, shape, x, *operands, **arguments), name, steps=16)
+        assert_identical(result(native, name, shape, np.asfortranarray(x), *operands, **arguments), ours)
+
+
+def test_softmax_keeps_the_digits_of_tiny_probabilities(native):
+    x = np.linspace(-110, 0, 5000, dtype=F32)
+    expected = scipy.special.softmax(x.astype(float))
+    np.testing.assert_allclose(result(native, "softmax", x.shape, x, axis=0), expected, 6e-7, 2e-45)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_attention_agrees_with_the_portable_kernel(seed, native, plain):
+    rng = random.Random(seed)
+    queries, keys = rng.choice([1, 1, 3, 6, 33, 70]), rng.choice([1, 5, 32, 45, 300])
+    features, width = rng.choice([(3, 5), (16, 16), (64, 64), (37, 18), (256, 256)])
+
+    def heads(length, size):
+        """As a fused projection gives them, or with the features far apart."""
+        split = sample((2, length, 3, 3, size), F32, rng.randrange(99))[:, :, 1].swapaxes(1, 2) / 2
+        return rng.choice([split, split, split[:1], np.asfortranarray(split), split[..., ::-1, :]])
+
+    query = np.broadcast_to(heads(queries, features), (2, 3, queries, features))
+    key, value = heads(keys, features), heads(keys, width)
+    mask = sample(rng.choice([(keys,), (2, 1, 1, keys), (queries, keys), (3, queries, 1)]), F32, seed)
+    mask[mask < -1] = mask[..., : rng.choice([0, 40])] = mask[..., rng.choice([40, 999]) :] = -np.inf
+    mask = rng.choice([mask, mask > -np.inf, np.array(True)])
+    operands, shape = (query, key.mT, value, mask), (2, 3, queries, width)
+    arguments = {"scale": features**-0.5, "is_causal": rng.random() < 0.5}
+    ours = np.full(shape, 7, F32)
+    native.library.run(BINDERS["attention"](native.library, ours, *operands, **arguments))
+    assert_close(ours, result(plain, "attention", shape, *operands, **arguments), steps=32)
+
+
+def optimizer_fields(name, seed):
+    rng, fields = random.Random(seed), []
+    for shape, dtype, order in [((70_001,), F32, "C"), ((3, 5), F32, "F"), ((4,), "f8", "C"), ((), F32, "C")]:
+        param, first, second, grad = (np.array(sample(shape, dtype, at), order=order) for at in range(4))
+        if name == "adam_step":
+            fields += [param, first, np.abs(second, second), np.array(3.0), grad]
+            settings = [0.01, 0.9, 0.999, 1e-8, rng.choice([0, 0.1]), rng.choice([0, 0.1])]
+        else:
+            fields += [param, rng.choice([first, first, np.array(0.0)]), grad]
+            settings = [0.01, rng.choice([0, 0.9]), rng.choice([0, 0.1]), rng.choice([0, 1])]
+        fields += [np.array(setting, float) for setting in settings]
+    return fields
+
+
+@pytest.mark.parametrize("name", ["adam_step", "sgd_step"])
+@pytest.mark.parametrize("seed", range(6))
+def test_an_optimizer_step_gives_the_bits_of_its_formula(name, seed, native, plain):
+    expected, alone, replayed = (optimizer_fields(name, seed) for _ in range(3))
+    skip = np.array(False)
+    launch = native.sequence([Named(name, [skip, *replayed], {})], lambda: np.empty)
+    for skipped in (False, True, False):
+        skip[...] = skipped
+        plain.kernels[name](plain, np.empty, skip, *expected)
+        native.kernels[name](native, np.empty, skip, *alone)
+        launch()
+        for fields in (expected, alone, replayed):
+            fields[5 if name == "adam_step" else 3] *= 0.5  # the learning rate
+    for wanted, *actual in zip(expected, alone, replayed, strict=True):
+        assert_identical(actual, [wanted] * 2)
+
+
+def named_steps(seed):
+    """Each writes its first array."""
+    rng = np.random.default_rng(seed)
+
+    def x(*shape, dtype=F32):
+        return sample(shape, dtype, rng.integers(99))
+
+    def out(*shape, dtype=F32):
+        return np.zeros(shape, dtype)
+
+    key, rows = [np.array(number, np.uint64) for number in (2**63 + seed, 5)], rng.integers(-6, 6, (4, 5))
+    return [
+        Named("random_uniform", [out(70_003), *key], {"bits": 24}),
+        Named("random_uniform", [out(3, dtype="f8"), *key], {"bits": 53}),
+        Named("matmul", [out(2, 9, 5), x(2, 9, 70), x(5, 70).T], {}),
+        Named("matmul", [out(5), x(70), x(70, 5)], {}),
+        Named("matmul", [out(2, 3, 9, 9), x(2, 9, 3, 8).swapaxes(1, 2), x(2, 9, 3, 8).transpose(0, 2, 3, 1)], {}),
+        Named("matmul", [out(4, 5), x(4, 14)[:, ::2], x(7, 5, dtype="i4")], {}),
+        Named("embedding", [out(4, 5, 3), abs(rows) % 6, x(6, 3)], {}),
+        Named("index", [out(2, 4, 5), x(2, 6), rows], {"axis": 1}),
+        Named("index", [out(), x(6), rows[0, 0, ...]], {"axis": 0}),
+        Named("index", [out(4, 5, 2), x(2, 6, 6).T, rows[:, :1], rows.astype("i1")], {"axis": 0}),
+        Named("index_add", [x(6, 4000), x(4, 5, 4000), rows], {"axis": 0}),
+        Named("index_add", [x(6, 6), x(4, 5), rows[:, :1].copy(), rows], {"axis": 0}),
+        Named("index_add", [x(3, 6), x(), rows], {"axis": 1}),
+        Named("index_add", [x(6), x(5, 4).T, rows], {"axis": 0}),
+        Named("argmax", [out(3, 1, dtype="i8"), x(3, 9)], {"axes": (1,)}),
+        Named("argmin", [out(dtype="i8"), x(9)], {"axes": (0,)}),
+        Named("argmin", [out(9, dtype="i8"), x(3, 9)], {"axes": (0,)}),
+        Named("constant", [out(3)], {"value": 1}),
+        Named("assign", [out(3, 8, dtype="i2")[:, ::2], x(4)], {}),
+        Named("reshape", [out(12), x(3, 4).T], {}),
+        Named("concat", [out(2, 5), x(2, 2), x(2, 0), x(2, 3, dtype="f2")], {"axis": 1}),
+        Named("stack", [out(2), x(), x()], {"axis": 0}),
+    ]
+
+
+@pytest.mark.parametrize("which", ["compiled", "uncompiled", "plain"])
+def test_a_program_follows_the_contents_of_its_arrays_with_the_bits_of_numpy(which, plain, request):
+    steps = named_steps(0)
+    launch = request.getfixturevalue(which).sequence(steps, lambda: np.empty)
+    for seed in range(3):
+        expected = named_steps(seed)
+        for step, other in zip(steps, expected, strict=True):
+            for array, contents in zip(step.arrays, other.arrays, strict=True):
+                array[...] = contents
+        launch()
+        for step, (name, arrays, arguments) in zip(steps, expected, strict=True):
+            plain.kernels[name](plain, np.empty, *arrays, **arguments)
+            assert_identical(step.arrays[0], arrays[0], name)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_transposes_and_permuted_heads_are_multiplied_without_a_copy(rows, plain):
+    def no_scratch(shape, dtype):
+        pytest.fail(f"copied {shape}")
+
+    query, key, _ = sample((2, 9, 3, 4, 8), F32).transpose(2, 0, 3, 1, 4)
+    query, weight = query[:, :, :rows], sample((5, 8), F32)
+    for x1, x2 in ((query, key.mT), (query, weight.T), (query.mT, query), (weight[:rows], key.mT), (weight, query.mT)):
+        out = np.empty((x1 @ x2).shape, F32)
+        plain.kernels["matmul"](plain, no_scratch, out, x1, x2)
+        assert_close(out, x1.copy() @ x2.copy(), steps=64)
