@@ -10,7 +10,7 @@ import pytest
 import teletensor as tt
 from teletensor import nn
 from teletensor.nn import functional as F
-from teletensor_service.backends import optimizers
+from teletensor_service.backends import formula, optimizers
 from teletensor_service.backends.cpu import CpuBackend
 from tests.support.server import Server
 
@@ -99,13 +99,13 @@ def test_a_thousand_steps_need_no_round_trip_and_no_more_memory(device_session):
 
 def test_changing_rates_and_lengths_need_no_new_plan():
     backend = CpuBackend(1)
-    optimizers._plan.cache_clear()
+    formula._plan.cache_clear()
     for length in range(1, 30):
         state = [np.ones(length, np.float32) for _ in range(3)]
         settings = map(np.array, (1 / length, 0.9, 0.999, 1e-8, 0.0, 0.01))
         fields = (*state, np.zeros(()), np.ones(length, np.float32), *settings)
         optimizers.KERNELS["adam_step"](backend, np.empty, np.array(False), *fields)
-    assert optimizers._plan.cache_info().currsize == 2
+    assert formula._plan.cache_info().currsize == 2
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

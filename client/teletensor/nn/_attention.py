@@ -30,7 +30,7 @@ def scaled_dot_product_attention(
     """`softmax(query @ key.mT * scale + mask) @ value`, where the scale is by default 1 / sqrt(features).
 
     A boolean mask is true where a query may attend, and a float one is added. With `is_causal`, query i attends to
-    the keys up to i. A query that may attend to nothing gives zeros.
+    the keys up to i. A query that may attend to nothing gives zeros. Hidden keys and values must be finite.
     """
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ArgumentError(f"needs (..., length, features), not {query.shape}, {key.shape} and {value.shape}")

@@ -150,6 +150,7 @@ def named_steps(seed):
         Named("argmax", [out(3, 1, dtype="i8"), x(3, 9)], {"axes": (1,)}),
         Named("argmin", [out(dtype="i8"), x(9)], {"axes": (0,)}),
         Named("argmin", [out(9, dtype="i8"), x(3, 9)], {"axes": (0,)}),
+        Named("arange", [out(9)], {"start": 1, "step": 0.1}),
         Named("constant", [out(3)], {"value": 1}),
         Named("assign", [out(3, 8, dtype="i2")[:, ::2], x(4)], {}),
         Named("reshape", [out(12), x(3, 4).T], {}),

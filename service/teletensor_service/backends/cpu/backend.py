@@ -24,7 +24,7 @@ from ..steps import Launch, NewScratch, Step
 from . import fft, indexing, linalg, machine, matmul, optimizers, random, reduce, rows, scan, sorting
 from .blocks import BLOCK_ELEMENTS, Blocks, Workers, ignore_float_errors
 from .elementwise import Loop
-from .fused import BlockedPlan, direct_loop
+from .fused import Arena, BlockedPlan, direct_loop
 from .native.compiler import BuildError
 from .native.graphs import Builder, compiled_graph
 from .native.kernels import BINDERS
@@ -39,6 +39,8 @@ _MAPPED_BYTES = 1 << 20
 # The rest is for the interpreter, requests in flight and the threads' temporaries.
 _SHARE_OF_MEMORY = 0.8
 _CACHED_PLANS = 1024
+# Python looks at this many numbers sooner than NumPy starts two reductions.
+_FEW_INDICES = 64
 
 
 def _arange(backend: "CpuBackend", scratch: Scratch, out: HostArray, *, start: float, step: float) -> None:
@@ -113,8 +115,10 @@ class CpuBackend:
         except BuildError as error:
             log.info("no compiled CPU kernels: %s", error)
             self.description += ", no compiled kernels"
-        self.builder = self.library and Builder(self.library)
+        self.builder = Builder(self.library) if self.library else None
         self._loops = own_loops(self.library) if self.library else {}
+        # For the temporaries of programs, whose steps are bound to it and may run on another thread each time.
+        self.arena = Arena()
         # A plan holds its compiled code, so eager ops and programs must get the same one.
         self._plans = functools.lru_cache(_CACHED_PLANS)(self._new_plan)
         self.work_per_second = 1e9 * self.workers.count
@@ -173,7 +177,8 @@ class CpuBackend:
         return self._plans(graph)
 
     def _new_plan(self, graph: Graph) -> BlockedPlan:
-        return BlockedPlan(graph, self.workers, self._loops, self.builder and compiled_graph(self.builder, graph))
+        compiled = compiled_graph(self.builder, graph) if self.builder else None
+        return BlockedPlan(graph, self.workers, self._loops, compiled)
 
     def direct(self, graph: Graph) -> Loop:
         return direct_loop(graph, self.workers, self._loops)
@@ -182,7 +187,11 @@ class CpuBackend:
         return BoundSequence(self, steps, new_scratch)
 
     def extremes(self, indices: HostArray, scratch: Scratch) -> Callable[[], tuple[int, int]]:
-        found = int(indices.min()), int(indices.max())
+        if indices.size <= _FEW_INDICES:
+            numbers = indices.ravel().tolist()
+            found = min(numbers), max(numbers)
+        else:
+            found = int(indices.min()), int(indices.max())
         return lambda: found
 
     def wait(self) -> None:

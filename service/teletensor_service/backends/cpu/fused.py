@@ -42,13 +42,16 @@ class _Placement(NamedTuple):
     copied: list[tuple[int, HostArray]]
 
 
-class _Arena(threading.local):
-    """Each thread's memory for temporaries, kept between runs so that it is never faulted in again."""
+class Arena:
+    """Memory for temporaries, kept between runs so that it is never faulted in again."""
 
     KEPT_BYTES = 16 << 20
 
     def __init__(self) -> None:
         self._memory = np.empty(self.KEPT_BYTES + 64, np.uint8)
+
+    def holds(self, shape: Shape, dtypes: Sequence[DType]) -> bool:
+        return sum(math.prod(shape) * dtype.itemsize + 64 for dtype in dtypes) <= self.KEPT_BYTES
 
     def carve(self, shape: Shape, dtypes: Sequence[DType]) -> list[HostArray]:
         arrays: list[HostArray] = []
@@ -61,7 +64,11 @@ class _Arena(threading.local):
         return arrays
 
 
-_ARENA = _Arena()
+class _ArenaOfThread(Arena, threading.local):
+    pass
+
+
+_ARENA = _ArenaOfThread()
 
 
 class BlockedPlan:
@@ -76,7 +83,7 @@ class BlockedPlan:
         self._last_use = {arg: at for at, node in enumerate(graph.nodes) for arg in node.args}
         for kept in (*graph.outputs, *([graph.reduction.source] if graph.reduction else [])):
             self._last_use[kept] = len(graph.nodes)
-        self._register_dtypes: list[DType] = []
+        self.register_dtypes: list[DType] = []
         self._steps = self._assign_registers()
 
     def _assign_registers(self) -> list[_Step]:
@@ -89,13 +96,13 @@ class BlockedPlan:
             if not node.args:
                 continue
             spare += [held.pop(arg) for arg in set(node.args) if arg in held and self._last_use[arg] == at]
-            fitting = [register for register in spare if self._register_dtypes[register] == node.dtype]
+            fitting = [register for register in spare if self.register_dtypes[register] == node.dtype]
             if fitting:
                 held[at] = fitting[-1]
                 spare.remove(held[at])
             else:
-                held[at] = len(self._register_dtypes)
-                self._register_dtypes.append(node.dtype)
+                held[at] = len(self.register_dtypes)
+                self.register_dtypes.append(node.dtype)
             loop = find_loop(node.kernel, nodes[node.args[-1]].dtype, node.dtype, self._loops)
             steps.append(_Step(at, loop, node.args, held[at]))
         return steps
@@ -138,16 +145,15 @@ class BlockedPlan:
         reduce_blocks(reduction.kernel, values_of, shape, axes, outputs[-1], self._workers)
 
     def prebound(
-        self, shape: Shape, inputs: Sequence[HostArray], outputs: Sequence[HostArray], scratch: Scratch
+        self, shape: Shape, inputs: Sequence[HostArray], outputs: Sequence[HostArray], registers: Sequence[HostArray]
     ) -> list[Launch]:
         """The calls of NumPy that `run` makes for a single block without a reduction."""
         values, tensors, written, copied = self._placement(shape, inputs, outputs)
         for at, array in tensors:
             values[at] = array
-        registers = functools.cache(lambda register: scratch(shape, self._register_dtypes[register]))
         launches: list[Launch] = []
         for at, loop, args, register in self._steps:
-            values[at] = written[at] if at in written else registers(register)
+            values[at] = written[at] if at in written else registers[register]
             launches.append(functools.partial(loop, *[values[arg] for arg in args], values[at]))
         return launches + [functools.partial(np.copyto, array, values[at]) for at, array in copied]
 
@@ -180,7 +186,7 @@ class BlockedPlan:
     ) -> Callable[[Block], list[Any]]:
         """A function that computes and stores one block, and gives the value of each node that is kept."""
         constants, tensors, written, copied = self._placement(shape, inputs, outputs)
-        steps, register_dtypes = self._steps, self._register_dtypes
+        steps, register_dtypes = self._steps, self.register_dtypes
         whole = np.broadcast_to(False, shape) if is_cut else None
         registers_by_thread: dict[tuple[int, Shape], list[HostArray]] = {}
 

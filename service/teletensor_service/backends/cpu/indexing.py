@@ -60,7 +60,7 @@ def prebound_index(out: HostArray, x: HostArray, *indices: HostArray, axis: int)
     if len(indices) == 1 and x.flags.c_contiguous and indices[0].dtype == INT64:
         # In its default mode, `take` would go through a buffer.
         return functools.partial(x.take, indices[0], axis, out, "wrap")
-    key = (*(slice(None),) * axis, *indices, ...)
+    key: Any = (*(slice(None),) * axis, *indices, ...)
     return lambda: np.copyto(out, x[key])
 
 
@@ -102,7 +102,8 @@ def prebound_index_add(target: HostArray, value: HostArray, *indices: HostArray,
     # Contiguous operands are taken in C order, as in `_in_order`.
     if not all(array.flags.c_contiguous for array in (value, *indices)):
         return None
-    return functools.partial(np.add.at, target, (*(slice(None),) * axis, *indices), value)
+    key: Any = (*(slice(None),) * axis, *indices)
+    return functools.partial(np.add.at, target, key, value)
 
 
 def _in_order(

@@ -157,7 +157,8 @@ def is_one_plain_tile(shape: Shape, axes: Shape, dtype: DType, result: DType) ->
 
 def prebound(kernel: str, values: HostArray, axes: Shape, out: HostArray) -> list[Launch]:
     """For contiguous values that are one plain tile."""
-    launches: list[Launch] = [functools.partial(_COMBINE[kernel].reduce, values, axes, values.dtype, out, True)]
+    combine: Any = _COMBINE[kernel]
+    launches: list[Launch] = [functools.partial(combine.reduce, values, axes, values.dtype, out, True)]
     if kernel == "mean":
         count = np.array(math.prod(values.shape[axis] for axis in axes), _running_dtype(np.add, out.dtype))
         launches.append(functools.partial(np.divide, out, count, out))

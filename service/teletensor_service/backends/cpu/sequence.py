@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
+from teletensor_proto.dtypes import DType
 from teletensor_proto.hostdata import HostArray
 
-from .. import portable
 from ..graph import copy_graph
 from ..steps import Fused, Launch, Named, NewScratch, Step, plain_launch
 from . import blocks, indexing, matmul, optimizers, reduce
@@ -23,8 +25,10 @@ Piece: TypeAlias = Call | Launch
 
 # A program is there to be run often, so its graphs are hot after this many runs, however small they are.
 _RUNS_UNTIL_HOT = 3
+# Longer ranges are computed on each run, since a kept one is not counted against the memory limit.
+_KEPT_RANGE = 1024
 _ONLY_COPIES = ("constant", "full", "assign", "reshape", "concat", "stack")
-_PREBOUND = {
+_PREBOUND: dict[str, Callable[..., Launch | None]] = {
     "matmul": matmul.prebound,
     "index": indexing.prebound_index,
     "embedding": lambda out, ids, weight: indexing.prebound_index(out, weight, ids, axis=0),
@@ -45,11 +49,19 @@ class _Copies:
             self.steps.append(Fused(copy_graph(source.dtype, target.dtype), target.shape, [source], [target], ()))
 
 
-def _expanded(step: Step) -> Iterable[Step]:
-    if isinstance(step, Fused) or step.kernel not in _ONLY_COPIES:
+def _expanded(backend: "CpuBackend", step: Step) -> Iterable[Step]:
+    """A step as the copies that it comes down to, which can be compiled; or else as it is."""
+    if isinstance(step, Fused):
         return (step,)
-    copies = _Copies()
-    portable.KERNELS[step.kernel](copies, None, *step.arrays, **step.arguments)
+    (name, arrays, arguments), copies = step, _Copies()
+    if name in _ONLY_COPIES:
+        backend.kernels[name](copies, None, *arrays, **arguments)
+    elif name == "arange" and arrays[0].size <= _KEPT_RANGE:
+        kept = np.empty_like(arrays[0])
+        backend.kernels[name](backend, None, kept, **arguments)
+        copies.copy(arrays[0], kept)
+    else:
+        return (step,)
     return copies.steps
 
 
@@ -57,7 +69,7 @@ class BoundSequence:
     def __init__(self, backend: "CpuBackend", steps: Sequence[Step], new_scratch: NewScratch) -> None:
         self._backend = backend
         self._new_scratch = new_scratch
-        self._steps = [part for step in steps for part in _expanded(step)]
+        self._steps = [part for step in steps for part in _expanded(backend, step)]
         # The steps that NumPy runs until their code is ready.
         self._waiting: dict[int, graphs.Variant] = {}
         self._pieces = [self._bind(number) for number in range(len(self._steps))]
@@ -94,29 +106,30 @@ class BoundSequence:
 
     def _fused(self, number: int, step: Fused) -> Sequence[Piece] | None:
         graph, shape, inputs, outputs, axes = step
-        plan, scratch = self._backend.plan(graph), self._new_scratch()
-        last: list[Piece] = []
-        if graph.reduction:
-            # The values are stored in order, unless an input holds them so already.
-            is_stored = len(graph.nodes) == len(outputs) == 1 and inputs[0].shape == shape
-            is_stored = is_stored and inputs[0].flags.c_contiguous
-            dtype = graph.nodes[graph.reduction.source].dtype
-            if not reduce.is_one_plain_tile(shape, axes, dtype, outputs[-1].dtype):
+        arena = self._backend.arena
+        reduced: list[DType] = []
+        last: list[Launch] = []
+        if reduction := graph.reduction:
+            reduced = [graph.nodes[reduction.source].dtype]
+            if not reduce.is_one_plain_tile(shape, axes, reduced[0], reduction.dtype):
                 return None
-            values = inputs[0] if is_stored else scratch(shape, dtype)
-            last += reduce.prebound(graph.reduction.kernel, values, axes, outputs[-1])
-            if is_stored:
-                return last
-            plan, outputs = self._backend.plan(graphs.without_reduction(graph)), [*outputs[:-1], values]
+            if len(graph.nodes) == len(outputs) == 1 and inputs[0].shape == shape and inputs[0].flags.c_contiguous:
+                return reduce.prebound(reduction.kernel, inputs[0], axes, outputs[0])
+            (values,) = arena.carve(shape, reduced)
+            last = reduce.prebound(reduction.kernel, values, axes, outputs[-1])
+            graph, outputs = graphs.without_reduction(graph), [*outputs[:-1], values]
 
+        plan = self._backend.plan(graph)
         bound = plan.compiled and plan.compiled.bind(shape, inputs, outputs)
         if isinstance(bound, Call):
             return [bound, *last]
         if bound:
             self._waiting[number] = bound
-        if math.prod(shape) > blocks.BLOCK_ELEMENTS:
+        # The registers come after the values that are reduced.
+        temporaries = reduced + plan.register_dtypes
+        if math.prod(shape) > blocks.BLOCK_ELEMENTS or not arena.holds(shape, temporaries):
             return None
-        return [*plan.prebound(shape, inputs, outputs, scratch), *last]
+        return plan.prebound(shape, inputs, outputs, arena.carve(shape, temporaries)[len(reduced) :]) + last
 
     def _named(self, step: Named) -> Sequence[Piece] | None:
         name, arrays, arguments = step
@@ -128,4 +141,4 @@ class BoundSequence:
         if library and name in BINDERS and (bound := BINDERS[name](library, *arrays, **arguments)):
             return [bound]
         launch = _PREBOUND[name](*arrays, **arguments) if name in _PREBOUND else None
-        return launch and [launch]
+        return [launch] if launch else None

@@ -63,7 +63,8 @@ void attention_by_query(const void *arguments, word first, word last) {
         for (word start = 0; start < a.keys; start += KEYS) {
             word count = least(KEYS, a.keys - start), visible = 0;
             float scores[KEYS];
-            for (word key = 0; key < count; key++) visible |= (scores[key] = bias_at(&a, query, start + key)) != -INFINITY;
+            for (word key = 0; key < count; key++)
+                visible |= (scores[key] = bias_at(&a, query, start + key)) != -INFINITY;
             if (!visible) continue;
             sees = 1;
             for (word key = 0; key < count; key++) {
@@ -90,8 +91,8 @@ void attention_by_query(const void *arguments, word first, word last) {
 /* One number for each query of a tile. */
 typedef vec lanes[2];
 
-/* out[i] += the sum over j of x[i, j] * factors[j]. Four rows at a time keep eight sums in registers. */
-static void accumulate(lanes *out, matrix x, word rows, word columns, const lanes *factors) {
+/* out[i] += the sum over j of x[i, j] * factors[j]. The sums of four rows at a time stay in registers. */
+INLINE void accumulate(lanes *out, matrix x, word rows, word columns, const lanes *factors, const int halves) {
     for (word start = 0; start < rows; start += 4) {
         vec sums[4][2];
         const char *from[4];
@@ -105,7 +106,7 @@ static void accumulate(lanes *out, matrix x, word rows, word columns, const lane
             for (int i = 0; i < 4; i++) {
                 vec entry = all(*(const float *)(from[i] + j * x.column));
                 sums[i][0] = mul_add(entry, factors[j][0], sums[i][0]);
-                sums[i][1] = mul_add(entry, factors[j][1], sums[i][1]);
+                if (halves == 2) sums[i][1] = mul_add(entry, factors[j][1], sums[i][1]);
             }
 #pragma GCC unroll 4
         for (int i = 0; i < 4; i++) {
@@ -132,41 +133,47 @@ static int start_scores(const attention_arguments *a, lanes *scores, word top, w
     return lane_max(pick(visible, all(1), all(0))) > 0;
 }
 
+/* The queries from `top` on, as many as `halves` vectors hold. */
+INLINE void attend(const attention_arguments a, word top, const int halves) {
+    const word height = least(TILE, a.queries - top), width = a.value_features;
+    lanes scaled[MOST_FEATURES], sums[MOST_FEATURES], scores[KEYS];
+    lanes peak = {all(-INFINITY), all(-INFINITY)}, total = {0};
+    bits sees[2] = {0};
+    memset(scaled, 0, a.features * sizeof(lanes));
+    memset(sums, 0, width * sizeof(lanes));
+    for (word lane = 0; lane < height; lane++)
+        for (word at = 0; at < a.features; at++)
+            ((float *)scaled[at])[lane] = *element(a.query, top + lane, at) * (float)a.scale;
+    for (word start = 0; start < a.keys && !(a.is_causal && start >= top + height); start += KEYS) {
+        const word count = least(KEYS, a.keys - start);
+        if (!start_scores(&a, scores, top, start, count, sees)) continue;
+        matrix keys = {a.key.at + start * a.key.row, a.key.row, a.key.column};
+        accumulate(scores, keys, count, a.features, scaled, halves);
+        for (int half = 0; half < halves; half++) {
+            vec higher = peak[half], sum = {0};
+            for (word key = 0; key < count; key++) higher = larger(scores[key][half], higher);
+            vec shift = pick(higher == all(-INFINITY), all(0), higher), fading = exponential(peak[half] - shift);
+            for (word key = 0; key < count; key++) sum += scores[key][half] = exponential(scores[key][half] - shift);
+            for (word at = 0; at < width; at++) sums[at][half] *= fading;
+            peak[half] = higher, total[half] = mul_add(total[half], fading, sum);
+        }
+        matrix transposed_values = {a.value.at + start * a.value.row, a.value.column, a.value.row};
+        accumulate(sums, transposed_values, width, count, scores, halves);
+    }
+    for (word at = 0; at < width; at++)
+        for (int half = 0; half < halves; half++)
+            sums[at][half] = pick(sees[half], sums[at][half] / total[half], all(0));
+    for (word lane = 0; lane < height; lane++)
+        for (word at = 0; at < width; at++) a.out[(top + lane) * width + at] = ((float *)sums[at])[lane];
+}
+
 /* For many queries: a tile of them across the lanes, so keys and values are read in place with any strides. */
 void attention_by_tile(const void *arguments, word first, word last) {
     const attention_arguments *whole = arguments;
     const word tiles = (whole->queries + TILE - 1) / TILE;
     for (word item = first; item < last; item++) {
-        const attention_arguments a = member(whole, item / tiles);
-        const word top = item % tiles * TILE, height = least(TILE, a.queries - top);
-        lanes scaled[MOST_FEATURES], sums[MOST_FEATURES], scores[KEYS];
-        lanes peak = {all(-INFINITY), all(-INFINITY)}, total = {0};
-        bits sees[2] = {0};
-        memset(scaled, 0, a.features * sizeof(lanes));
-        memset(sums, 0, a.value_features * sizeof(lanes));
-        for (word lane = 0; lane < height; lane++)
-            for (word at = 0; at < a.features; at++)
-                ((float *)scaled[at])[lane] = *element(a.query, top + lane, at) * (float)a.scale;
-        for (word start = 0; start < a.keys && !(a.is_causal && start >= top + height); start += KEYS) {
-            const word count = least(KEYS, a.keys - start);
-            if (!start_scores(&a, scores, top, start, count, sees)) continue;
-            accumulate(scores, (matrix){a.key.at + start * a.key.row, a.key.row, a.key.column}, count, a.features, scaled);
-            for (int half = 0; half < 2; half++) {
-                vec higher = peak[half];
-                for (word key = 0; key < count; key++) higher = larger(scores[key][half], higher);
-                vec shift = pick(higher == all(-INFINITY), all(0), higher), fading = exponential(peak[half] - shift);
-                vec sum = {0};
-                for (word key = 0; key < count; key++) sum += scores[key][half] = exponential(scores[key][half] - shift);
-                for (word at = 0; at < a.value_features; at++) sums[at][half] *= fading;
-                peak[half] = higher, total[half] = mul_add(total[half], fading, sum);
-            }
-            matrix transposed = {a.value.at + start * a.value.row, a.value.column, a.value.row};
-            accumulate(sums, transposed, a.value_features, count, scores);
-        }
-        for (word at = 0; at < a.value_features; at++)
-            for (int half = 0; half < 2; half++) sums[at][half] = pick(sees[half], sums[at][half] / total[half], all(0));
-        for (word lane = 0; lane < height; lane++)
-            for (word at = 0; at < a.value_features; at++)
-                a.out[(top + lane) * a.value_features + at] = ((float *)sums[at])[lane];
+        const word top = item % tiles * TILE;
+        if (whole->queries - top > LANES) attend(member(whole, item / tiles), top, 2);
+        else attend(member(whole, item / tiles), top, 1);
     }
 }
