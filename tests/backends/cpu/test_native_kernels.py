@@ -90,6 +90,16 @@ def test_attention_agrees_with_the_portable_kernel(seed, native, plain):
     assert_close(ours, result(plain, "attention", shape, *operands, **arguments), steps=32)
 
 
+@pytest.mark.parametrize("rows", [(), (1,), (2, 3), (9,), (16,)])
+@pytest.mark.parametrize("shape", [(259, 515), (64, 2048), (16_001, 9)])
+def test_few_rows_times_a_large_matrix_agree_with_blas(rows, shape, native):
+    x, wide = sample((*rows, shape[0]), F32) / shape[0] ** 0.5, sample((shape[0], shape[1] + 3), F32, 1)
+    for weight in (wide[:, 3:], wide[::-1, 3:], np.asfortranarray(wide)[:, 3:]):
+        out = np.full((*rows, shape[1]), np.nan, F32)
+        native.library.run(BINDERS["matmul"](native.library, out, x, weight))
+        np.testing.assert_allclose(out, x.astype(float) @ weight, rtol=0, atol=5e-5)
+
+
 def optimizer_fields(name, seed):
     rng, fields = random.Random(seed), []
     for shape, dtype, order in [((70_001,), F32, "C"), ((3, 5), F32, "F"), ((4,), "f8", "C"), ((), F32, "C")]:

@@ -15,6 +15,10 @@ Binder: TypeAlias = Callable[..., Call | None]
 
 # With fewer queries than this, most lanes of a tile would be idle.
 _TILED_FROM = 6
+_FEW_ROWS = 16
+_LARGE_MATRIX = 1 << 17
+# Longer sums need BLAS's blocking to keep their digits.
+_LONGEST_SUM = 1 << 14
 
 
 def _are_dense(*arrays: HostArray) -> bool:
@@ -70,6 +74,22 @@ def attention(
     return library.call(kernel, math.prod(batch) * items, keys * (features + width), arguments, (out, arrays))
 
 
+def matmul(library: Library, out: HostArray, x1: HostArray, x2: HostArray) -> Call | None:
+    """A few rows times a large matrix. BLAS is better at all else."""
+    if x2.ndim != 2 or x2.size < _LARGE_MATRIX or x2.dtype != FLOAT32 or not _are_dense(x1):
+        return None
+    (inner, columns), (down, across) = x2.shape, (stride // x2.itemsize for stride in x2.strides)
+    rows = x1.size // inner
+    if rows > _FEW_ROWS or inner > _LONGEST_SUM or 1 not in (down, across):
+        return None
+    arrays = (out, x1, x2)
+    arguments = struct.pack("3P4q", *map(address, arrays), rows, inner, columns, across if down == 1 else down)
+    if down == 1:
+        return library.call("times_columns", columns, inner // 4, arguments, arrays)
+    # Strips of columns are as wide as they can be, since memory is read fastest in long stretches.
+    return library.call_in_parts("times_rows", columns, 16 * -(-columns // (16 * library.threads)), arguments, arrays)
+
+
 def sgd_step(library: Library, skip: HostArray, fields: Sequence[HostArray]) -> Call | None:
     """For one parameter."""
     param, buffer, grad, lr, momentum, weight_decay, nesterov = fields
@@ -109,13 +129,14 @@ def index_add(library: Library, target: HostArray, value: HostArray, *indices: H
     arrays, width = (target, value, index), value.size // index.size
     arguments = struct.pack("3P3q", *map(address, arrays), index.size, len(target), width)
     # Threads take columns, but never so few that they would mostly share cache lines.
-    return library.call("add_rows", width, min(index.size, GRAIN // 256), arguments, arrays)
+    return library.call_in_parts("add_rows", width, max(GRAIN // index.size, 256), arguments, arrays)
 
 
 BINDERS: dict[str, Binder] = {
     "softmax": softmax,
     "layer_norm": layer_norm,
     "attention": attention,
+    "matmul": matmul,
     "random_uniform": random_uniform,
     "index_add": index_add,
 }

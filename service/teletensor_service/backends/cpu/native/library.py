@@ -12,9 +12,9 @@ from teletensor_proto.hostdata import HostArray
 from . import cache
 from .compiler import Binary, BuildError, Compiler, find_command
 
-_PARTS = ("runtime", "vector", "special", "rows", "attention", "optimizers", "random", "indexing")
+_PARTS = ("runtime", "vector", "special", "rows", "attention", "matmul", "optimizers", "random", "indexing")
 _HEADER = struct.Struct("4q")
-# A thread takes about this many elementwise steps at a time. A call with less than twice that wakes nobody.
+# A thread takes about this many elementwise steps at a time. A call with no more than that wakes nobody.
 GRAIN = 1 << 15
 
 
@@ -35,18 +35,21 @@ class Library:
         binary.keep_loaded()
         self.compiler = compiler
         self.symbol: Callable[[str], int] = functools.cache(binary.address)
-        self._threads = threads
+        self.threads = threads
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)(self.symbol("run"))
 
     def constant(self, name: str) -> int:
         return ctypes.c_int64.from_address(self.symbol(name)).value
 
     def call(self, kernel: str, items: int, work_per_item: int, arguments: bytes, keeps: object) -> Call:
-        grain = max(GRAIN // max(work_per_item, 1), 1)
+        return self.call_in_parts(kernel, items, max(GRAIN // max(work_per_item, 1), 1), arguments, keeps)
+
+    def call_in_parts(self, kernel: str, items: int, grain: int, arguments: bytes, keeps: object) -> Call:
+        """A thread takes `grain` items at a time."""
         return Call(_HEADER.pack(self.symbol(kernel), items, grain, len(arguments)) + arguments, keeps)
 
     def run(self, call: Call) -> None:
-        self._run(call.code, len(call.code), self._threads)
+        self._run(call.code, len(call.code), self.threads)
 
     def launch(self, call: Call) -> Callable[[], None]:
         return functools.partial(self.run, call)

@@ -66,7 +66,7 @@ static void share(const call *work, word helpers) {
 void run(const char *calls, word bytes, word threads) {
     for (const char *at = calls; at < calls + bytes;) {
         const call *work = (const call *)at;
-        word helpers = least(threads, work->items / work->grain) - 1;
+        word helpers = least(threads, (work->items + work->grain - 1) / work->grain) - 1;
         /* Several CPU devices have the same cores, and so one team. Whoever finds it taken works alone. */
         if (helpers > 0 && !pthread_mutex_trylock(&team.owner)) {
             share(work, helpers);
