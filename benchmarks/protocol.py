@@ -1,16 +1,20 @@
-"""Small ops and bulk transfers, against PyTorch RPC."""
+"""Small ops and bulk transfers, against PyTorch RPC and against the bare transports."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 import teletensor as tt
 
+from .bare import Mover
 from .measure import Bench, Row, medians
 
 CHAIN_OPS = 1000
 READS = 200
-TRANSFER_BYTES = 64 << 20
+_BARE = {"grpc": "bare grpcio", "http": "bare websockets"}
+_PEERS = ("a plain socket", "Dask", "RPC")
+TRANSFER_BYTES = 256 << 20
 
 
 def chain(x: tt.Tensor, ops: int) -> np.ndarray:
@@ -23,36 +27,59 @@ def _repeated(function: Callable[[], object]) -> Callable[[], object]:
     return lambda: [function() for _ in range(READS)]
 
 
-def _over(bench: Bench, transport: str) -> Iterator[Row]:
+def _over(transport: str) -> Iterator[Row]:
     from . import torch_rpc
 
     def row(work: str, ours: str, theirs: str, ratio: str, target: str, met: bool) -> Row:
-        """The targets are for gRPC, the default transport."""
-        return Row(
-            f"{work}, {transport}", ours, f"RPC {theirs}", ratio, *((target, met) if transport == "grpc" else ())
-        )
+        return Row(f"{work}, {transport}", ours, f"RPC {theirs}", ratio, target, met)
 
     small = np.zeros(16, np.float32)
     x, held = tt.asarray(small), torch_rpc.upload(small)
     assert chain(x, CHAIN_OPS).tolist() == torch_rpc.chain(held, CHAIN_OPS).tolist()
     ours, theirs = medians(lambda: chain(x, CHAIN_OPS), lambda: torch_rpc.chain(held, CHAIN_OPS), rounds=15)
     rates = (f"{CHAIN_OPS / seconds:,.0f} ops/s" for seconds in (ours, theirs))
-    yield row("1,000 dependent ops and a read", *rates, f"{theirs / ours:.1f}x the rate", "25x", theirs >= 25 * ours)
+    yield row("1,000 dependent ops and a read", *rates, f"{theirs / ours:.1f}x the rate", "75x", theirs >= 75 * ours)
 
     ours, theirs = medians(_repeated(lambda: (x + 1).into_data()), _repeated(lambda: torch_rpc.op_and_read(held)))
     times = (f"{seconds / READS * 1e6:.0f} µs" for seconds in (ours, theirs))
-    yield row("one op and a read", *times, f"{ours / theirs:.2f} of the time", "0.7", ours <= 0.7 * theirs)
+    yield row("one op and a read", *times, f"{ours / theirs:.2f} of the time", "0.4", ours <= 0.4 * theirs)
+
+
+def _transfers(bench: Bench) -> Iterator[Row]:
+    from . import bare, dask_peer, torch_rpc
 
     large = np.random.default_rng(0).random(TRANSFER_BYTES // 4, np.float32)
-    stored, held = tt.asarray(large), torch_rpc.upload(large)
-    assert np.array_equal(stored.into_data(), large)
-    for work, contenders in {
-        "upload": (lambda: tt.asarray(large), lambda: torch_rpc.upload(large)),
-        "download": (stored.into_data, held.to_here),
-    }.items():
-        ours, theirs = medians(*contenders, rounds=15)
-        speeds = (f"{TRANSFER_BYTES / seconds / 1e9:.2f} GB/s" for seconds in (ours, theirs))
-        yield row(f"{work} of 64 MiB", *speeds, f"{theirs / ours:.2f}x the speed", "1x", ours <= theirs)
+    with contextlib.ExitStack() as stack:
+        movers = {name: stack.enter_context(_ours(bench, name, large)) for name in _BARE}
+        movers |= stack.enter_context(bare.movers(large))
+        movers["Dask"] = stack.enter_context(dask_peer.mover(large))
+        movers["RPC"] = Mover(lambda: torch_rpc.upload(large), torch_rpc.upload(large).to_here)
+        for mover in movers.values():
+            assert np.array_equal(np.asarray(mover.download()), large)
+        for work in Mover._fields:
+            speeds: dict[str, float] = {}
+            # In pairs, since in a longer round the server's pool would give back the memory that a bare server keeps.
+            for names in (*_BARE.items(), _PEERS):
+                seconds = medians(*(getattr(movers[name], work) for name in names), rounds=3 if names is _PEERS else 7)
+                speeds |= {name: TRANSFER_BYTES / each / 1e9 for name, each in zip(names, seconds, strict=True)}
+            for transport, baseline in _BARE.items():
+                for name in (baseline, *_PEERS):
+                    ours, theirs = speeds[transport], speeds[name]
+                    cells = (f"{ours:.2f} GB/s", f"{name} {theirs:.2f} GB/s", f"{ours / theirs:.2f}x the speed")
+                    target = ("0.85x", ours >= 0.85 * theirs) if name == baseline else ()
+                    yield Row(f"{work} of 256 MiB, {transport}", *cells, *target)
+
+
+@contextlib.contextmanager
+def _ours(bench: Bench, transport: str, array: np.ndarray) -> Iterator[Mover]:
+    with tt.connect(bench.server.url(transport)):
+        stored = tt.asarray(array)
+
+        def upload() -> tt.Tensor:
+            with tt.connect(bench.server.url(transport)):
+                return tt.asarray(array)
+
+        yield Mover(upload, stored.into_data)
 
 
 def against_rpc(bench: Bench) -> Iterator[Row]:
@@ -61,7 +88,8 @@ def against_rpc(bench: Bench) -> Iterator[Row]:
     with torch_rpc.running():
         for transport in ("grpc", "http"):
             with tt.connect(bench.server.url(transport), new=True):
-                yield from _over(bench, transport)
+                yield from _over(transport)
+        yield from _transfers(bench)
 
 
 def huge_transfer(bench: Bench) -> Iterator[Row]:
@@ -70,7 +98,7 @@ def huge_transfer(bench: Bench) -> Iterator[Row]:
     for transport in ("grpc", "http"):
         with tt.connect(bench.server.url(transport), new=True):
             assert np.array_equal(tt.asarray(huge).into_data(), huge)
-            part = huge[: TRANSFER_BYTES // 8]
+            part = huge[: 8 << 20]
             times = medians(*(lambda a=array: tt.asarray(a).into_data() for array in (huge, part)), rounds=1)
         ours, usual = (2 * array.nbytes / seconds / 1e9 for array, seconds in zip((huge, part), times, strict=True))
         work = f"2.5 GiB up and back, unchanged, {transport}"

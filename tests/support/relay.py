@@ -8,7 +8,8 @@ import time
 
 
 class Relay:
-    def __init__(self, target_port, delay_seconds=0.0, bytes_per_second=None):
+    def __init__(self, target_port, delay_seconds=0.0, bytes_per_second=None, passes_upgrades=True):
+        self._passes_upgrades = passes_upgrades
         self._target = ("127.0.0.1", target_port)
         self._delay_seconds = delay_seconds
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -77,6 +78,8 @@ class Relay:
             while piece := source.recv(1 << 12 if self._bytes_per_second else 1 << 18):
                 if source in self._silenced:
                     self.speaking.wait()  # so that the sender's buffers fill up
+                if not self._passes_upgrades:
+                    piece = piece.replace(b"upgrade: websocket\r\n", b"", 1)
                 pieces.put((time.monotonic() + self._delay_seconds, piece))
         pieces.put(None)
         # Closed by its only reader: a thread that reads a closed socket may get the next one with its number.
