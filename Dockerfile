@@ -36,8 +36,12 @@ ENV UVICORN_HOST=0.0.0.0 WEB_CONCURRENCY=2 HF_HOME=/app/data HOME=/tmp
 USER 10001:10001
 ENTRYPOINT ["uvicorn", "embedding_service.app:app"]
 
+# The server compiles its CPU kernels, for the processor that it finds.
+FROM base AS server
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
+
 # The CUDA libraries come as Python packages and the driver comes from the host, so the base is the same.
-FROM base AS cuda
+FROM server AS cuda
 ARG CUDA_MAJOR=12
 COPY pyproject.toml ./
 RUN touch README.md && pip install ".[cuda${CUDA_MAJOR}]"
@@ -48,7 +52,7 @@ ENV TELETENSOR_DEVICE=cuda:0 NVIDIA_DRIVER_CAPABILITIES=compute,utility HOME=/tm
 USER 10001:10001
 
 # Last, so that it is the default.
-FROM base AS cpu
+FROM server AS cpu
 COPY pyproject.toml ./
 RUN touch README.md && pip install ".[server]"
 COPY --from=wheel /app/dist dist

@@ -8,7 +8,6 @@ It starts an embedded server, unless TELETENSOR_URL names another.
 
 import argparse
 import json
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Encoding, Tokenizer
 
 import teletensor as tt
+from teletensor.nn import functional
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ["config.json", "model.safetensors", "sentence_bert_config.json", "tokenizer.json"]
@@ -55,8 +55,10 @@ class Encoder:
 
     def encode_batch(self, encodings: Sequence[Encoding]) -> tt.Tensor:
         ids = tt.asarray([encoding.ids for encoding in encodings])
-        is_token = tt.asarray([encoding.attention_mask for encoding in encodings]) == 1
+        return self.forward(ids, tt.asarray([encoding.attention_mask for encoding in encodings]) == 1)
 
+    def forward(self, ids: tt.Tensor, is_token: tt.Tensor) -> tt.Tensor:
+        """Both are of shape (sentences, length). `is_token` is false for padding."""
         x = self.embed(ids)
         for number in range(self.config["num_hidden_layers"]):
             x = self.layer(x, is_token, f"encoder.layer.{number}")
@@ -86,9 +88,9 @@ class Encoder:
             )
             return tt.permute_dims(split, (0, 2, 1, 3))
 
-        query, key, value = heads("query"), heads("key"), heads("value")
-        scores = tt.where(is_token[:, None, None, :], query @ key.mT / math.sqrt(key.shape[-1]), -math.inf)
-        return tt.reshape(tt.permute_dims(tt.softmax(scores) @ value, (0, 2, 1, 3)), x.shape)
+        visible = is_token[:, None, None, :]
+        attended = functional.scaled_dot_product_attention(heads("query"), heads("key"), heads("value"), visible)
+        return tt.reshape(tt.permute_dims(attended, (0, 2, 1, 3)), x.shape)
 
     def linear(self, x: tt.Tensor, name: str) -> tt.Tensor:
         return x @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]

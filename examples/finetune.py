@@ -73,13 +73,18 @@ class Trainer:
         self.optimizer = tt.optim.AdamW(model.parameters())
         self.scaler = tt.GradScaler(enabled=settings.autocast == "float16")
         self.losses: list[float] = []
+        self.compiled_update = tt.compile(self.update)
 
     def step(self, step: int) -> tt.Tensor:
         """Queue one step and give its loss. Its randomness comes from its number, so no random state is saved."""
         tt.random.seed(self.settings.seed << 32 | step)
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, step)
+        return self.compiled_update(tt.asarray(batch(self.tokens, self.settings, step)))
+
+    def update(self, ids: tt.Tensor) -> tt.Tensor:
+        """This runs once, to be recorded. The seed, the learning rate and the scale still change with each step."""
         with tt.autocast(self.settings.autocast) if self.settings.autocast else contextlib.nullcontext():
-            loss = self.model.loss(tt.asarray(batch(self.tokens, self.settings, step)))
+            loss = self.model.loss(ids)
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         tt.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)

@@ -124,6 +124,7 @@ from ._nn import embedding, gelu, layer_norm, softmax
 from ._padding import pad
 from ._patterns import empty_like, eye, full_like, linspace, meshgrid, ones_like, tril, triu, zeros_like
 from ._printing import set_printoptions
+from ._profile import Profile, profile
 from ._reduction import all, any, argmax, argmin, cumulative_prod, cumulative_sum, max, mean, min, prod, sum
 from ._scaler import GradScaler
 from ._session import Published, Session, SessionStats, connect, connect_async, devices
@@ -178,6 +179,7 @@ else:
 __all__ = [
     "Compiled",
     "GradScaler",
+    "Profile",
     "Published",
     "Session",
     "SessionStats",
@@ -328,6 +330,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "profile",
     "random",
     "read",
     "read_async",

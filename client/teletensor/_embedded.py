@@ -8,7 +8,7 @@ import sys
 
 from teletensor_proto.errors import UnavailableError
 
-from ._address import Address, parse_address
+from ._address import parse_address
 
 _SERVER_MODULES = (
     "fastapi",
@@ -47,19 +47,15 @@ class EmbeddedServer:
         try:
             lines = self._process.stdout or ()
             report: dict[str, str] = next((json.loads(line) for line in lines if line.startswith(b"{")), {})
-            if "grpc" not in report:
+            if "http" not in report:
                 cause = report.get("error", "it exited; its output has the cause")
                 raise UnavailableError(f"the embedded server did not start: {cause}")
         except BaseException:
             self.stop()
             raise
-        self._grpc, self._http = parse_address(report["grpc"]), parse_address(report["http"])
+        # HTTP, whose WebSocket is quicker than gRPC and survives a fork.
+        self.address = parse_address(report["http"])
         self.token = report["token"]
-
-    @property
-    def address(self) -> Address:
-        """gRPC is faster, but does not survive a fork."""
-        return self._grpc if os.getpid() == self._parent else self._http
 
     @property
     def running(self) -> bool:

@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from teletensor_proto.errors import (
     BacklogError,
@@ -31,13 +31,16 @@ from teletensor_proto.errors import (
     error_from_wire,
     error_to_wire,
 )
-from teletensor_proto.wire import PULSE, Frame, Instruction, Reply
+from teletensor_proto.wire import BULK_BYTES, PULSE, Frame, Instruction, Reply
 
 from . import _modes
 from ._options import Options
 from ._outbox import Outbox
 from ._request import Request
 from ._sites import locate
+
+if TYPE_CHECKING:
+    from ._profile import Profile
 
 log = logging.getLogger("teletensor")
 
@@ -55,10 +58,13 @@ _MOST_ENTRIES_IN_BATCH = 4096
 _IDLE_SECONDS = 0.002
 _IDLE_CHECKS = 5
 _AWAKE_SECONDS = 0.02
+_HANDOVER_SECONDS = 0.001
 # Finalizers wake nobody, so their frees are looked for this often.
 _POLL_SECONDS = 0.1
 # Connections that break within this time of being made, with no reply, are one outage.
 _RELAPSE_SECONDS = 5.0
+_FIRST_RETRY_SECONDS = 0.005
+_LONGEST_RETRY_SECONDS = 1.0
 
 
 class ServerTerms(NamedTuple):
@@ -94,15 +100,19 @@ class OpQueue:
         self._credit: float = _BATCH_COST
         self._in_flight: collections.deque[tuple[Request, float]] = collections.deque()
         self._asleep = True
+        self._owes_acknowledgement = False
+        self.profile: Profile | None = None
         # True asks for a flush now, False for a look at the entries.
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        # Gets an item when frames are next taken.
+        self._handover: queue.SimpleQueue[None] | None = None
         self._taking = threading.Lock()
         self._state = threading.Lock()
         self._ending = threading.Lock()
         self._most_in_batch = min(terms.max_batch_ops, _MOST_ENTRIES_IN_BATCH)
         self._outbox: Outbox[Request] = Outbox()
         self.heartbeat_seconds = min(terms.lease_seconds / 4, 15)
-        self._last_sent = self._unanswered_since = time.monotonic()
+        self._last_sent = self._unanswered_since = self._unreached_since = time.monotonic()
 
     # The program's side.
 
@@ -140,6 +150,9 @@ class OpQueue:
         return request
 
     def wait(self, request: Request) -> Reply:
+        return self._checked(self._reply_to(request))
+
+    def _reply_to(self, request: Request) -> Reply:
         started = time.monotonic()
         try:
             while (reply := request.wait(_POLL_SECONDS)) is None:
@@ -147,9 +160,20 @@ class OpQueue:
         except BaseException:
             request.abandoned = True
             raise
-        return self._checked(reply)
+        if self.profile is not None:
+            self.profile._note_wait(request, started)
+        return reply
 
     async def wait_async(self, request: Request) -> Reply:
+        return self._checked(await self._reply_to_async(request))
+
+    async def drain(self) -> None:
+        """An error in what is waited for stays with its tensor, for the task that made that."""
+        for request in self.excess():
+            await self._reply_to_async(request)
+        self.require_open()
+
+    async def _reply_to_async(self, request: Request) -> Reply:
         import asyncio
 
         loop, started = asyncio.get_running_loop(), time.monotonic()
@@ -172,7 +196,9 @@ class OpQueue:
         except BaseException:
             request.abandoned = True
             raise
-        return self._checked(reply)
+        if self.profile is not None:
+            self.profile._note_wait(request, started)
+        return reply
 
     def require_hope(self, started: float) -> None:
         """Raise if a wait that began then has to end."""
@@ -205,8 +231,7 @@ class OpQueue:
 
     def require_may_wait(self, op: str) -> None:
         if not self.may_wait:
-            advice = "call it through asyncio.to_thread"
-            raise StateError(f"its shape depends on data, so it would block the event loop; {advice}", op)
+            raise StateError("has to wait for the server, which would block the event loop; use asyncio.to_thread", op)
 
     def settle(self) -> None:
         """In an outage, wait until it is known whether the session has outlived it."""
@@ -242,8 +267,14 @@ class OpQueue:
     def _throttle(self) -> None:
         self.require_open()
         if self.may_wait:
-            for request in self.excess():
-                self.wait(request)
+            handover = self._handover = queue.SimpleQueue()
+            excess = self.excess()
+            for request in excess:
+                self._reply_to(request)
+            if not excess and self.outage is None:
+                # Or the transport would wait 5 ms for the GIL, and the server would start that much later.
+                with contextlib.suppress(queue.Empty):
+                    handover.get(timeout=_HANDOVER_SECONDS)
         else:
             self.require_room(0)
             self.excess()
@@ -263,6 +294,9 @@ class OpQueue:
                     frames = list(itertools.islice(iter(self._outbox.next_frame, None), most))
                 if frames:
                     self._last_sent = time.monotonic()
+                    handover, self._handover = self._handover, None
+                    if handover is not None:
+                        handover.put(None)
                     return frames
                 # A busy program is polled, which is cheaper for it than waking this thread with each first op.
                 # Set before the entries are looked at, so that an op queued in between is not missed.
@@ -277,6 +311,10 @@ class OpQueue:
             # A flush may have been meant for the thread that takes over.
             self._wakeups.put(True)
             return []
+
+    def wake_transport(self) -> None:
+        """Have `next_frames` ask again whether frames are wanted."""
+        self._wakeups.put(False)
 
     def _cut_batches(self, flush: bool) -> None:
         outbox, entries = self._outbox, self.entries
@@ -294,7 +332,9 @@ class OpQueue:
             if len(batch) == self._most_in_batch:
                 outbox.add(batch)
                 batch = []
-        if batch or (outbox.idle and time.monotonic() - self._last_sent > self.heartbeat_seconds):
+        pause = _POLL_SECONDS if self._owes_acknowledgement else self.heartbeat_seconds
+        if batch or (outbox.idle and time.monotonic() - self._last_sent > pause):
+            self._owes_acknowledgement &= not outbox.idle
             outbox.add(batch)
 
     @property
@@ -323,6 +363,9 @@ class OpQueue:
                 self._wakeups.put(False)
         self.outage = self._unproven = None
         if request is not None:
+            self._owes_acknowledgement |= len(request.data) + len(reply.data) > BULK_BYTES
+            if self.profile is not None:
+                self.profile._note_answer(request, reply)
             request.finish(reply)
             if error is not None and request.abandoned:
                 # The server takes this error as raised, and may now let a stale value be read.
@@ -334,8 +377,10 @@ class OpQueue:
             self.outage, self._unproven = None, (outage[0], time.monotonic())
 
     def disconnected(self, cause: str) -> float:
-        """A connection broke, and what it carried goes out again. Gives the seconds that the outage has lasted."""
+        """A connection broke, and what it carried goes out again. Gives the seconds to pause before the next."""
         since = now = time.monotonic()
+        if self.outage is None:
+            self._unreached_since = now
         if outage := self.outage:
             since = outage[0]
         elif (unproven := self._unproven) and now - unproven[1] < _RELAPSE_SECONDS:
@@ -346,7 +391,10 @@ class OpQueue:
             if self._outbox.idle:
                 self._outbox.add(())
         self._wakeups.put(True)
-        return now - since
+        # Far less while the server does answer, and only the connections break.
+        return min(
+            _FIRST_RETRY_SECONDS + (now - self._unreached_since) / 8 + (now - since) / 500, _LONGEST_RETRY_SECONDS
+        )
 
     def end(self, error: TeletensorError) -> None:
         with self._ending:

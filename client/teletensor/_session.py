@@ -138,9 +138,7 @@ class Session:
         import asyncio
 
         await asyncio.sleep(0)
-        queue = self._queue()
-        for request in queue.excess():
-            await queue.wait_async(request)
+        await self._queue().drain()
 
     def stats(self) -> SessionStats:
         """This session's counters, once its queued work has run."""

@@ -34,13 +34,17 @@ def _ask(queue: OpQueue, request: Request) -> wire.Reply:
 
 
 def publish(queue: OpQueue, name: str, value: object, shared: bool, persist: bool) -> None:
-    tree, tensors = arranged(value)
+    wire.checked_name(name)
+    try:
+        tree, tensors = arranged(value)
+    except DTypeError as error:
+        raise DTypeError(error.message.replace("save its", "publish its"), "publish") from None
     if tensors and _dispatch.queue_of(tuple(tensors.values())) is not queue:
-        raise ArgumentError("the tensors belong to another session")
+        raise ArgumentError("the tensors belong to another session; publish them through that one", "publish")
     entries = [Entry(key, x.dtype, x.shape, x.size, x.nbytes) for key, x in tensors.items()]
     data = listing.encode(listing.Listing(tree or flat_tree(tensors), entries))
     ids = [x._id for x in tensors.values()]
-    _ask(queue, Request((wire.PUBLISH, wire.checked_name(name), ids, bool(shared), bool(persist)), data))
+    _ask(queue, Request((wire.PUBLISH, name, ids, bool(shared), bool(persist)), data))
 
 
 def unpublish(queue: OpQueue, name: str) -> None:
@@ -136,6 +140,6 @@ def reopen(tensors: Iterable[Tensor], lost: OpQueue, fresh: OpQueue) -> None:
                     views += (AS_STRIDED.name, (x._id,), (whole,), layout, None), whole
             fresh.submit(Request((wire.REOPEN, name, version, pairs)))
             fresh.entries.extend(views)
-        for x, _, _ in group:
+        for x, storage, _ in group:
             if x._queue is lost:
-                x._owner, x._queue = None, fresh
+                storage.saved, x._owner, x._queue = None, None, fresh

@@ -43,12 +43,13 @@ class Source(NamedTuple):
 class Storage:
     """The client's record of one storage, which all its views share."""
 
-    __slots__ = ("leaves", "prefetched", "saved", "serial", "source", "spec", "views")
+    __slots__ = ("first_id", "leaves", "prefetched", "saved", "serial", "source", "spec", "views")
 
     def __init__(self, spec: Spec, first_id: int) -> None:
         # A layout that fills it.
         self.spec = spec
         self.serial = next(_serials)
+        self.first_id = first_id
         self.source: Source | None = None
         # By tensor id, reads that were started since the last write.
         self.prefetched: dict[int, list[Request]] | None = None
@@ -181,13 +182,14 @@ def resize(x: "Tensor", shape: int | Sequence[int], strides: Sequence[int] | Non
         flat = _dispatch.apply(manipulation.CONCAT, flat, as_strided(added, spec.extent - x.size, 0))
     resized = as_strided(flat, spec.shape, spec.strides)
     if resized._storage is not x._storage:
+        x._queue.require_may_wait("resize_")
         _transfer.confirm([resized])
     take_over(x, resized)
 
 
 def take_over(x: "Tensor", source: "Tensor") -> None:
     """Make `x` the tensor that `source` is, and free what it was."""
-    for field in ("_id", "_spec", "_storage", "_owner", "_edge", "_link", "_history"):
+    for field in ("_queue", "_id", "_spec", "_storage", "_owner", "_edge", "_link", "_history"):
         old = getattr(x, field)
         setattr(x, field, getattr(source, field))
         setattr(source, field, old)

@@ -390,4 +390,6 @@ def new_tensor(queue: OpQueue, spec: Spec) -> Tensor:
     tensor._storage = tensor._owner = tensor._edge = tensor._link = tensor._history = tensor._grad = None
     if _modes.tracers and (tracer := _modes.active_tracer()):
         tracer.note_new(tensor)
+    if queue.profile is not None:
+        queue.profile._note_new(tensor)
     return tensor

@@ -96,6 +96,8 @@ def begin_upload(place: Place, shape: Shape, dtype: DType, data: bytes | None = 
     tensor = _tensor.new_tensor(queue, dense(shape, dtype, device))
     attrs = {"shape": shape, "dtype": dtypes.name_of(dtype), **({} if device == queue.device else {"device": device})}
     inline = () if data is None else (data,)
+    if queue.profile is not None:
+        queue.profile._note_upload(len(data or b""))
     queue.push(((wire.UPLOAD, (tensor._id,), inline, attrs, caller_site(1)),), 1 + len(data or b"") * COST_PER_BYTE)
     return tensor
 

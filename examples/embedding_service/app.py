@@ -13,7 +13,6 @@ from starlette.requests import ClientDisconnect
 
 import teletensor as tt
 from embed import MODEL
-from teletensor_proto.errors import UnavailableError
 
 from .embedder import Embedder
 from .messages import Embeddings, Sentences, read_sentences
@@ -37,7 +36,7 @@ async def connect(stack: contextlib.AsyncExitStack) -> tt.Session:
     while True:
         try:
             return await stack.enter_async_context(tt.connect_async(token=token))
-        except UnavailableError as error:
+        except ConnectionError as error:
             if time.monotonic() > deadline:
                 raise
             log.warning("waiting for the server: %s", error)

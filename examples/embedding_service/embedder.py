@@ -10,7 +10,6 @@ from tokenizers import Encoding
 
 import teletensor as tt
 from embed import Encoder, Weights
-from teletensor_proto.errors import NotPublishedError, SessionEndedError
 
 
 class Embedder:
@@ -37,7 +36,9 @@ class Embedder:
         weights = self._encoder.weights
         try:
             return await self._run(batches)
-        except (SessionEndedError, NotPublishedError):
+        except tt.TeletensorError as error:
+            if error.code not in ("server_restarted", "session_ended", "not_published"):
+                raise
             # A restart takes the work in flight with it, and weights that were not persisted.
             await self._reopen(weights)
             return await self._run(batches)

@@ -18,6 +18,8 @@ PROTOCOL_VERSION = 1
 
 CHUNK_BYTES = 2 << 20
 MAX_FRAME_BYTES = 4 << 20
+# A client acknowledges more data than this soon, since a server that is shutting down waits for that.
+BULK_BYTES = 1 << 16
 # Batches that a client may have sent beyond the last reply that it has acknowledged.
 WINDOW = 64
 

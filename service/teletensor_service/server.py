@@ -21,6 +21,7 @@ from teletensor_proto.hostdata import keep_chunks_mapped
 from .api.grpc_service import GrpcServer
 from .api.http import create_app
 from .api.http.browsers import BrowserGuard
+from .api.http.upgrades import Upgrade
 from .api.service import Service
 from .engine import Engine
 from .limits import Limits
@@ -105,7 +106,7 @@ def _http_server(app: FastAPI, tls: Tls | None) -> uvicorn.Server:
         log_level="warning",
         access_log=False,
         lifespan="off",
-        ws="none",
+        ws=Upgrade,
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -156,6 +157,11 @@ async def serve(engines: Sequence[Engine], settings: Settings, announce: Callabl
 
         async def start_and_watch() -> None:
             await registry.catalog.restore()
+            for owner in {each.record.owner for each in registry.catalog.everything()}:
+                if not tenants.has_token(owner):
+                    log.warning(
+                        "values are persisted for a tenant that has no token", extra={"fields": {"tenant": owner}}
+                    )
             await grpc_server.set_ready(registry.state == "ready")
             _tune_interpreter()
             s = "s" if tls else ""

@@ -20,6 +20,7 @@ from teletensor_proto.json_keys import unique_keys
 from .sizes import parse_size
 
 VERSION = 1
+PREFIX = "tt_"
 LONGEST_NAME = 128
 _WEIGHTS = (0.001, 1000)
 _MOST_BYTES = 16 << 20
@@ -38,7 +39,7 @@ class Grant(NamedTuple):
 
 
 def new_token() -> str:
-    return f"tt_{secrets.token_hex(32)}"
+    return f"{PREFIX}{secrets.token_hex(32)}"
 
 
 def digest(token: str) -> str:
@@ -55,13 +56,16 @@ def grant_from(fields: object) -> Grant:
     name, sha256, quota, weight, admin = (given[key] for key in Grant._fields)
     if not isinstance(name, str) or not name.strip() or len(name) > LONGEST_NAME or re.search("[\ud800-\udfff]", name):
         raise ValueError(f"a name is a text of 1 to {LONGEST_NAME} characters")
+    if name != name.strip(" "):
+        raise ValueError(f"the name {shown(name)} starts or ends with a space")
     if not isinstance(sha256, str) or not re.fullmatch("[0-9a-fA-F]{64}", sha256):
         raise ValueError("sha256 is the 64 hexadecimal digits of a token's hash, and not the token")
     if type(weight) not in (int, float) or not _WEIGHTS[0] <= weight <= _WEIGHTS[1]:
-        raise ValueError(f"a weight is a number from {_WEIGHTS[0]} to {_WEIGHTS[1]}")
+        raise ValueError(f"a weight is a number from {_WEIGHTS[0]} to {_WEIGHTS[1]}, without quotes")
     if type(admin) is not bool:
-        raise ValueError("admin is true or false")
-    return Grant(name, sha256.lower(), None if quota is None else parse_size(str(quota)[:40]), float(weight), admin)
+        raise ValueError("admin is true or false, without quotes")
+    size = None if str(quota).strip().lower() == "none" else parse_size(str(quota)[:40])
+    return Grant(name, sha256.lower(), size, float(weight), admin)
 
 
 def _parse(data: bytes) -> list[Grant]:
@@ -78,7 +82,7 @@ def _parse(data: bytes) -> list[Grant]:
     match document:
         case {"version": int(version)} if version > VERSION:
             raise ValueError(f"it is in format version {version}, and this teletensor reads {VERSION}; upgrade")
-        case {"version": 1, "tokens": list(entries)}:
+        case {"version": 1 | "1", "tokens": list(entries)}:
             pass
         case _:
             raise ValueError('it is not of the form {"version": 1, "tokens": [...]}')
@@ -100,7 +104,11 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        advice = "make one with `teletensor token create NAME --token-file FILE`, in a folder that exists"
+        advice = (
+            "make one with `teletensor token create NAME --token-file FILE`"
+            if path.parent.is_dir()
+            else "make its folder first"
+        )
         raise TokenFileError(f"the token file {path}: {error.strerror}; {advice}") from None
     except (OSError, ValueError) as error:
         raise TokenFileError(f"the token file {path}: {getattr(error, 'strerror', None) or error}") from None

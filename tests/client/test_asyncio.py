@@ -80,6 +80,19 @@ def test_passing_the_hard_cap_raises_and_loses_nothing(in_a_session):
     in_a_session(scenario)
 
 
+def test_one_tasks_failed_upload_is_not_raised_by_anothers_drain(transport):
+    async def main():
+        async with tt.connect_async(server.url(transport)) as session:
+            too_large = tt.asarray(np.zeros(48 << 20, np.uint8))
+            await session.drain()
+            assert await tt.ones(()).into_data_async() == 1
+            with pytest.raises(MemoryError):
+                await too_large[0].into_data_async()
+
+    with Server("--memory-limit", "8MiB") as server:
+        asyncio.run(main())
+
+
 def test_an_op_that_would_have_to_wait_says_so_and_works_on_a_thread(in_a_session):
     async def scenario(session, relay):
         x = tt.asarray([0, 2, 2])

@@ -157,3 +157,20 @@ def test_work_that_outlasts_the_grace_time_or_a_second_signal_is_told_why_it_fai
             eventually(lambda: "shutting down" in server.log)
         assert "shut down" in str(read.exception())
         assert server.process.wait(60) == 0
+
+
+def test_after_sigterm_a_slow_download_finishes_and_idle_clients_hold_up_nothing():
+    def scenario(transport):
+        with (
+            tt.connect(server.url(transport)),
+            Relay(server.port(transport), bytes_per_second=2_500_000) as relay,
+            tt.connect(f"{transport}://127.0.0.1:{relay.port}"),
+        ):
+            x = tt.ones(2 << 20).prefetch()
+            started.wait()
+            assert x.into_data().all()
+            assert server.process.wait(60) == 0
+
+    with Server("--grace-seconds", "1000", "--lease-seconds", "1") as server:
+        started = threading.Barrier(2, server.process.terminate)
+        side_by_side(scenario)

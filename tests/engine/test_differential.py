@@ -1,6 +1,7 @@
-"""Random programs of views, writes, clones, frees and flushes give on a server what they give in NumPy."""
+"""Random programs of views, writes, clones, frees, flushes and compiled parts give the values that NumPy gives."""
 
 import operator
+from random import Random
 
 import numpy as np
 import pytest
@@ -143,10 +144,33 @@ class Program:
     def read(self):
         assert_identical(*self.pick())
 
-    def run(self, steps):
-        weights = {self.binary: 10, self.in_place: 4, self.create: 2, self.assign: 3, self.view: 3, self.flush: 2}
+    def prefetch(self):
+        self.pick()[0].prefetch()
+
+    def compiled(self):
+        """Some steps as one compiled function of some values, of which the last is captured."""
+        given = [self.pick() for _ in range(self.random.randint(1, 4))]
+        before, seed, arrays = [array.copy() for _, array in given], self.random.random(), []
+
+        @tt.compile
+        def function(*arguments):
+            # It runs a second time, as it is, where an argument overlaps what is written.
+            for (_, array), values in zip(given, before, strict=True):
+                array[...] = values
+            inner = Program(Random(seed), self.session, self.side)
+            inner.values = [*zip(arguments, (array for _, array in given), strict=False), given[-1]]
+            inner.take_steps(12)
+            arrays[:] = (array for _, array in inner.values)
+            return [inner.values.pop(0)[0] for _ in arrays]
+
+        # Views, since a result may be an input itself, and each value is freed on its own.
+        results = [x[...] for x in function(*(tensor for tensor, _ in given[:-1]))]
+        self.values += zip(results, arrays, strict=True)
+
+    def take_steps(self, steps, more=()):
+        weights = {self.binary: 10, self.in_place: 4, self.create: 2, self.assign: 3, self.view: 3}
         rare = (self.select, self.scatter, self.gather, self.transpose, self.broadcast, self.reshape, self.clone)
-        weights |= dict.fromkeys((*rare, self.travel, self.reduce, self.free, self.read), 1)
+        weights |= dict.fromkeys((*rare, self.reduce), 1) | dict(more)
         for step in self.random.choices(list(weights), list(weights.values()), k=steps):
             note(step.__name__)
             try:
@@ -155,6 +179,10 @@ class Program:
                 if isinstance(error, tt.TeletensorError):
                     raise
                 self.create()
+
+    def run(self, steps):
+        rare = (self.travel, self.free, self.read, self.prefetch, self.compiled)
+        self.take_steps(steps, {self.flush: 2} | dict.fromkeys(rare, 1))
         for tensor, array in self.values:
             assert_identical(tensor, array)
         self.values.clear()

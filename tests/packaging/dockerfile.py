@@ -1,6 +1,7 @@
 """Follows the project's Dockerfile without Docker: a folder and a clean virtual environment stand for each stage.
 
-It knows only what that file uses, and refuses the rest. The base image, the user and the namespaces are left out.
+It knows only what that file uses, and refuses the rest. The base image, its system packages, the user and the
+namespaces are left out.
 """
 
 import json
@@ -76,6 +77,8 @@ def build(stages, target, context, folder, **build_arguments):
                     (shutil.copytree if source.is_dir() else shutil.copy)(
                         source, image.environment.workdir / destination
                     )
+            case "RUN", ["apt-get", *_]:
+                pass
             case "RUN", _:
                 run("sh", "-c", rest, **image.options(**arguments))
             case "ENTRYPOINT", _:

@@ -39,6 +39,7 @@ def started(image, *flags):
 def test_the_cpu_images_own_commands_install_start_check_and_stop_a_server(stages, checkout, tmp_path):
     copy_context(checkout, tmp_path / "context")
     image = build(stages, "cpu", tmp_path / "context", tmp_path / "image")
+    image.variables["XDG_CACHE_HOME"] = str(tmp_path / "home/.cache")
     tokens = tmp_path / "tokens.json"
     create = ("python", image.local("/app/manage_tokens.py"), "create", "me")
     token = run(*create, **image.options(TELETENSOR_TOKEN_FILE=str(tokens))).stdout
@@ -51,6 +52,9 @@ def test_the_cpu_images_own_commands_install_start_check_and_stop_a_server(stage
         assert health().returncode == 0
         with tt.connect(f"grpc://127.0.0.1:{grpc_port}", token=token):
             assert tt.sum(tt.arange(5)).item() == 10
+        # These two need files of the wheel that are not Python.
+        assert list((tmp_path / "home/.cache/teletensor-kernels").glob("*.so"))
+        assert httpx.get(f"http://127.0.0.1:{http_port}/", auth=("", token.strip()), trust_env=False).is_success
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 0
         unhealthy = health()

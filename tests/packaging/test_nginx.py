@@ -102,6 +102,16 @@ def test_a_large_tensor_goes_up_and_comes_back_without_a_broken_connection(proxy
         proxy.require_no_cut()
 
 
+@pytest.mark.parametrize("upgrades", [True, False])
+def test_an_http_session_gets_its_websocket_or_else_uses_plain_requests(deployment, upgrades):
+    proxy = deployment.start_proxy({} if upgrades else {"proxy_set_header Upgrade $http_upgrade;": ""})
+
+    with proxy.connect("http"):
+        assert (tt.arange(1 << 20) + 1).into_data()[-1] == 1 << 20
+
+    eventually(lambda: f'/stream" {101 if upgrades else 400} ' in proxy.log("access"))
+
+
 def test_a_large_body_of_a_plain_http_caller_never_touches_the_proxys_disk(proxy):
     body, raw = np.arange(1 << 24, dtype="<i4").tobytes(), "application/octet-stream"
 

@@ -95,6 +95,27 @@ def _train(session):
     session.sync()
 
 
+def _replay(session):
+    layer = tt.nn.Linear(3, 2)
+    optimizer = tt.optim.SGD(layer.parameters(), 0.1)
+
+    @tt.compile
+    def step(x, labels):
+        loss = tt.nn.functional.cross_entropy(layer(x + tt.random.normal((4, 3))), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    for _ in range(2):
+        step(tt.ones((4, 3)), tt.asarray([0, 1, 1, 0])).into_data()
+
+
+def _profile(session):
+    with tt.profile(quiet=True):
+        (tt.ones(3) * 2).prefetch().into_data()
+
+
 def _files(path, value, session):
     tt.save(f"server:{path}", value())
     tt.load(f"server:{path}")
@@ -126,7 +147,7 @@ def _borrow(session):
 
 
 _OTHER_USES = [
-    *(_fill_and_snapshot, _fuse, _inspect, _move, _objects, _train, _create, _borrow),
+    *(_fill_and_snapshot, _fuse, _inspect, _move, _objects, _train, _replay, _profile, _create, _borrow),
     functools.partial(_files, "one.npy", lambda: tt.asarray(np.eye(3))),
     functools.partial(_files, "some.npz", lambda: {"a": tt.ones(3), "b": tt.arange(2)}),
     functools.partial(_files, "run/state.safetensors", lambda: {"step": [1, None], "model": _spread()}),

@@ -5,6 +5,9 @@ It changes only the schemas of requests. Those of responses stay as the server g
 
 from teletensor_proto import dtypes, wire
 
+# A published program that takes an `x` of two floats.
+PROGRAM = "double"
+
 _DTYPE = {"enum": [*dtypes.NAMES, *dtypes.OBJECT_DTYPES]}
 _SMALL = {"type": "integer", "minimum": -2, "maximum": 4}
 _INTEGER = {"anyOf": [_SMALL, {"type": "integer"}]}
@@ -50,9 +53,10 @@ def _calls(ops, ids, **fields):
 
 def add_known_values(document, ops, *, kept, expendable, published):
     """`kept` and `expendable` have ids by parameter name. Only the expendable are deleted."""
-    for operations in document["paths"].values():
+    for path, operations in document["paths"].items():
+        names = [PROGRAM, *published] if path.startswith("/v1/programs") else published
         for method, operation in operations.items():
-            known = (expendable if method == "delete" else kept) | {"name": published, "dtype": list(dtypes.NAMES)}
+            known = (expendable if method == "delete" else kept) | {"name": names, "dtype": list(dtypes.NAMES)}
             for parameter in operation.get("parameters", ()):
                 if values := known.get(parameter["name"]):
                     parameter["schema"] = _or_else(parameter["schema"], {"type": "string", "enum": values})
@@ -62,6 +66,7 @@ def add_known_values(document, ops, *, kept, expendable, published):
         return document["paths"][path]["post"]["requestBody"]["content"]
 
     content_of("/v1/published")["application/json"]["example"]["tensor"] = kept["tensor_id"][0]
+    content_of("/v1/programs/{name}")["application/json"]["example"] = {"inputs": {"x": [1, 2]}}
     # schemathesis has no encoder for frames, so they get plain bytes.
     content = content_of("/v1/sessions/{session_id}/exchange")
     content["application/octet-stream"] = content.pop(wire.FRAMES_MEDIA_TYPE) | {"example": ""}
@@ -77,6 +82,7 @@ def add_known_values(document, ops, *, kept, expendable, published):
         "CreateRequest": [inline],
         "OpRequest": _calls(ops, kept["tensor_id"]),
         "RunRequest": [_object(program)],
+        "ProgramRequest": [_object({"inputs": _object({"x": {"anyOf": [_list(_NUMBER, minItems=2), inline]}})})],
         "PublishRequest": [_object({"name": name, "tensor": tensor}, {"shared": flag, "persist": flag})],
     }
     schemas = document["components"]["schemas"]

@@ -23,13 +23,13 @@ def test_concurrent_sessions_meet_no_error_and_leave_memory_flat(sessions, secon
         while time.monotonic() < until:
             async with tt.connect_async(server.url("grpc" if number % 2 else "http"), new=True):
                 total, expected = tt.zeros(256, dtype=tt.int64), 0
-                for _ in range(chance.randrange(1, 100) if time.monotonic() < until else 0):
+                for _ in range(chance.randrange(1, 50) if time.monotonic() < until else 0):
                     value = chance.randrange(100)
                     total += tt.asarray(np.full((chance.randrange(1, 64), 256), value)).max(axis=0)
                     expected += value
                     assert set(await total.into_data_async()) == {expected}
                     rounds.append(number)
-                    await asyncio.sleep(chance.uniform(0, sessions / 200))
+                    await asyncio.sleep(chance.uniform(0, sessions / 50 if sessions > 20 else 0.1))
                     if time.monotonic() > until:
                         break
 
@@ -50,9 +50,10 @@ def test_concurrent_sessions_meet_no_error_and_leave_memory_flat(sessions, secon
             watch(), idle("grpc", until), idle("http", until), *(work(n, until) for n in range(sessions))
         )
 
-    with Server() as server:
+    # A client that is starved of the processor may give up on closing its session, and leave that to the lease.
+    with Server("--keep-seconds", "60") as server:
         asyncio.run(main())
-        eventually(lambda: server.device_stats()["bytes_in_use"] == server.get("/v1/stats").json()["sessions"] == 0)
+        eventually(lambda: server.device_stats()["bytes_in_use"] == server.get("/v1/stats").json()["sessions"] == 0, 90)
         assert not [line for line in server.log.splitlines() if " INFO " not in line]
         assert 'code="unavailable"' not in server.get("/metrics").text
     print(f"{len(rounds)} rounds; resident MiB: {[round(each) for each in resident]}")

@@ -9,9 +9,10 @@ import sys
 import numpy as np
 import pytest
 
+import teletensor as tt
 from teletensor_proto import dtypes
 from tests.api.callers import HttpCaller, sample
-from tests.soak.known_values import add_known_values
+from tests.soak.known_values import PROGRAM, add_known_values
 from tests.soak.watched_server import MIB, PRIVATE, SHARED, WatchedServer, unpublish_all
 from tests.support.server import clean_environment, eventually
 from tests.support.tokens import token_command
@@ -19,12 +20,16 @@ from tests.support.tokens import token_command
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"
 
 
-def document_with_known_values(http):
+def document_with_known_values(server, http):
     arrays = [*map(sample, dtypes.NAMES), np.eye(3), np.arange(2), np.zeros((0, 3)), np.array(2.0)]
     tensors = [*map(http.create, arrays), http.post("/v1/tensors", {"data": ["a", "é"], "dtype": "string"})["id"]]
     sessions = [http.open_session()]
     for name in ("doomed", "own"):
         http.request("POST", "/v1/published", json={"name": name, "tensor": tensors[0]})
+    with tt.connect(server.grpc_url, token=server.token):
+        double = tt.compile(lambda x: x * 2)
+        double(tt.ones(2))
+        double.publish(PROGRAM)
     document = http.get("/openapi.json")
     add_known_values(
         document,
@@ -61,7 +66,7 @@ def test_generated_requests_get_documented_answers_and_do_no_harm(tmp_path_facto
     with WatchedServer(tmp_path_factory.mktemp("server"), "cpu:0,cpu:1", "--log-level", "debug") as server:
         http = HttpCaller(server, server.token)
         with http.connection, server.unharmed():
-            document = document_with_known_values(http)
+            document = document_with_known_values(server, http)
             resident, start = server.resident(), len(server.log)
             if seconds is None:
                 run_schemathesis(server, document, folder, "--phases", "examples,fuzzing", "--max-examples", "100")

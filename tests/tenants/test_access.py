@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import socket
 import subprocess
 
 import grpc
@@ -97,6 +98,7 @@ def test_a_file_that_cannot_be_read_leaves_the_tokens_as_they_were(team, damage)
         damage(team.token_file)
         assert [team.get("/v1/stats", token).status_code for token in (team.tokens["ada"], "x")] == [200, 401]
         assert team.log.count("keeping the tokens") > complaints
+        assert "cannot be read" in team.get("/v1/status", team.tokens["ops"]).json()["warning"]
     finally:
         team.token_file.write_bytes(good)
 
@@ -178,3 +180,15 @@ def test_the_embedded_server_has_a_token_that_no_other_process_can_see():
                     pass
     """
     assert run_program(program, TELETENSOR_TOKEN_FILE="missing.json").split() == ["False", "refused", "refused"]
+
+
+def test_a_request_that_began_before_a_revocation_is_refused_after_it(team):
+    token, body = create_token(team.token_file, "slow"), b'{"outputs": []}'
+    head = f"POST /v1/run HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\ncontent-length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", team.http_port)) as connection:
+        connection.sendall(f"{head}\r\nexpect: 100-continue\r\n\r\n".encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+        assert token_command(team.token_file, "revoke", token).exit_code == 0
+        assert team.get("/v1/stats", token).status_code == 401
+        connection.sendall(body)
+        assert connection.recv(100).startswith(b"HTTP/1.1 401")

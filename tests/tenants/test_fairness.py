@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import teletensor as tt
 from tests.api.callers import RAW, HttpCaller, batch
@@ -54,3 +55,13 @@ def test_clients_that_stop_reading_hold_up_nobody(team):
             with tt.connect(team.http_url, token=team.tokens[name]):
                 assert tt.ones(1 << 20).into_data().all()
         bob.close_session(bob.session)
+
+
+def test_one_tenants_large_answers_do_not_hold_up_anothers_small_ones(team):
+    bob, ada = (HttpCaller(team, team.tokens[name]) for name in ("bob", "ada"))
+    with bob.connection, ada.connection, ThreadPoolExecutor(40) as threads:
+        (tensor,) = bob.op("ones", shape=[150_000], ttl_seconds=60)
+        reads = [threads.submit(bob.request, "GET", f"/v1/tensors/{tensor}/data") for _ in range(40)]
+        next(as_completed(reads))
+        ada.post("/v1/run", {"inputs": {"x": {"data": [0] * 3000}}, "outputs": ["x"]})
+        assert sum(read.done() for read in reads) < 20

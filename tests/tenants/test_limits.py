@@ -37,6 +37,7 @@ LOW = {
     "handles": "50",
     "sessions": "3",
     "published": "2",
+    "programs": "1",
     "cached-plans": "2",
 }
 
@@ -132,6 +133,13 @@ def test_the_client_keeps_to_the_batch_size_and_results_do_not_depend_on_the_cac
     for function in (tt.abs, tt.ceil, tt.floor, tt.trunc) * 5:
         x = function(x + 1)
     assert x[0].item() == 20
+
+
+def test_programs(api):
+    definition = {"arguments": [], "body": [], "outputs": [], "written": []}
+    programs = [["program", [number], [], definition, None] for number in (1, 2)]
+    assert api.send([*programs, ["call", [], [1], None, None]], ["sync"]).error is None
+    assert "--max-programs" in api.send([["call", [], [2], None, None]], ["sync"]).error["message"]
 
 
 def test_cached_plans():

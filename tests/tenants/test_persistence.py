@@ -79,6 +79,35 @@ def test_opened_tensors_and_their_views_go_on_after_a_restart(durable, transport
         assert session.stats().handles == 0
 
 
+def test_tied_tensors_come_back_as_one(durable):
+    with tt.connect(durable.grpc_url) as session:
+        weight = tt.arange(1024.0)
+        session.publish("tied", {"input": weight, "other": weight + 1, "head": weight}, persist=True)
+        durable.restart()
+        assert [x[3].item() for x in session.open("tied").values()] == [3, 4, 3]
+        eventually(lambda: durable.device_stats()["bytes_in_use"] == 2 * weight.nbytes)
+
+
+def test_a_module_on_opened_weights_holds_no_copy_and_goes_on_after_a_restart(durable):
+    with tt.connect(durable.grpc_url) as session:
+        model, copying = tt.nn.Linear(2, 3), tt.nn.Linear(2, 3)
+        session.publish("model", model.state_dict(), persist=True)
+        expected = model(tt.ones(2)).tolist()
+        model.load_state_dict(session.open("model"), assign=True)
+        assert session.stats().bytes_in_use == sum(x.nbytes for x in copying.parameters())
+        old_graph = model(tt.ones(2).requires_grad_())
+        durable.restart()
+
+        x = tt.ones(2).requires_grad_()
+        model(x).sum().backward()
+        assert (model(x).tolist(), x.grad.tolist()) == (expected, model.weight.sum(0).tolist())
+        assert not old_graph.is_valid
+        with pytest.raises(RuntimeError, match=r"restarted.*build the module again, or give assign=True"):
+            copying.load_state_dict(session.open("model"))
+        copying.load_state_dict(session.open("model"), assign=True)
+        assert copying(x).tolist() == expected
+
+
 def test_unpublishing_or_publishing_without_persist_removes_the_file(durable):
     with tt.connect(durable.grpc_url) as session:
         for name in "ab":
@@ -100,7 +129,7 @@ def test_a_value_that_cannot_be_written_leaves_the_old_one(durable):
 def write_version_1(folder, name, array):
     """As docs/sharing.md specifies it, by another program."""
     record = ["owner", "anonymous", "name", name, "version", "v1", "shared", False, "devices", ["list", "cuda:7"]]
-    tree = {"names": ["tensor"], "value": ["dict", *record, "value", ["tensor", 0]]}
+    tree = {"names": ["tensor"], "value": ["dict", *record, "same_as", ["list", 0], "value", ["tensor", 0]]}
     note = json.dumps({"version": 1, "single": False, "tensors": {}, "tree": tree})
     published = folder / ".teletensor/published"
     published.mkdir(parents=True, exist_ok=True)

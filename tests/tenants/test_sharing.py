@@ -213,3 +213,26 @@ def test_plain_http_publishes_lists_runs_and_unpublishes(team, connect):
         assert [each["name"] for each in bob.get("/v1/published")["published"]] == [name]
         ada.request("DELETE", "/v1/published", params={"name": name})
         assert bob.get("/v1/published") == {"published": []}
+
+
+def test_a_clone_of_anothers_value_is_charged_to_whoever_writes_it(team, connect):
+    with connect("ada") as ada, connect("bob") as bob:
+        with connect("ada") as publisher:
+            publisher.publish("x", {"words": tt.asarray(["a"] * 64), "numbers": tt.ones(MIB)}, shared=True)
+        words, numbers = (x.clone() for x in bob.open("x").values())
+        bob.sync()
+        ada.unpublish("x")
+        words[:] = "x" * (1 << 14)
+        numbers = numbers + 1
+        bob.sync()
+        eventually(lambda: used(team, "ada") == 0)
+        assert used(team, "bob") > 5 * MIB
+
+
+def test_a_dead_client_does_not_pin_a_value_that_is_no_longer_published():
+    with Server("--lease-seconds", "0.5", "--memory-limit", "20MiB") as server, tt.connect(server.grpc_url) as session:
+        session.publish("model", tt.ones(3 * MIB))
+        run_program("import os; x = tt.connect().open('model'); os._exit(0)", server.grpc_url)
+        session.unpublish("model")
+        eventually(lambda: "silent" in server.get("/v1/status").text)
+        assert tt.ones(3 * MIB)[0].item() == 1

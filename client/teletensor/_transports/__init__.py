@@ -37,8 +37,8 @@ def connect_transport(address: Address, options: Options) -> Transport:
 
             transport = GrpcTransport(address, options)
     else:
-        from ._http import HttpTransport
+        from ._websocket import WebSocketTransport
 
-        transport = HttpTransport(address, options)
+        transport = WebSocketTransport(address, options)
     transport.open()
     return transport

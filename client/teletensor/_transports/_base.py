@@ -4,7 +4,7 @@ import abc
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from teletensor_proto import wire
@@ -28,8 +28,7 @@ PROBE_SECONDS = 2.5
 SMALL_BYTES = 1 << 16
 _WATCH_SECONDS = 0.25
 _ATTEMPTS_TO_OPEN = 3
-_FIRST_RETRY_SECONDS = 0.005
-_LONGEST_RETRY_SECONDS = 1.0
+_NOBODY_ANSWERED = ("refused", "deadline", "timed out", "timeout", "expired", "resolv", "not known")
 
 
 class Transport(abc.ABC):
@@ -76,17 +75,26 @@ class Transport(abc.ABC):
         return False
 
     def _unreachable(self, cause: object) -> UnavailableError:
-        hint, scheme = "", self._address.scheme
-        if "WRONG_VERSION_NUMBER" in str(cause):
-            hint = f"; if it has no TLS, use {scheme[:-1]}://"
-        elif "CERTIFICATE_VERIFY_FAILED" in str(cause):
-            hint = "; if its certificate is from an authority of your own, give that as ca_file"
-        elif not (self._threads or "refused" in str(cause).lower()):
-            if not self._address.is_secure:
-                hint = f"; if it has TLS, use {scheme}s://"
-            elif self._options.cert_file is None:
-                hint = "; if it asks for a client certificate, give cert_file and key_file"
-        return UnavailableError(f"cannot reach a teletensor server at {self._address}: {cause}{hint}")
+        hint = "" if self._threads else self._hint(str(cause).lower())
+        return UnavailableError(f"cannot reach a teletensor server at {self._address}: {cause}{hint and '; '}{hint}")
+
+    def _hint(self, cause: str) -> str:
+        """For a first connection that fails."""
+        scheme = self._address.scheme
+        if any(words in cause for words in _NOBODY_ANSWERED):
+            return ""
+        if not self._address.is_secure:
+            other = "gRPC" if scheme == "http" else "HTTP"
+            return f"if it has TLS, use {scheme}s://; if this is the {other} port, use {other.lower()}://"
+        if "wrong_version_number" in cause:
+            return f"if it has no TLS, use {scheme[:-1]}://"
+        if "hostname" in cause or "mismatch" in cause:
+            return "connect by a name that its certificate has"
+        if "certificate_verify_failed" in cause:
+            return "if its certificate is from an authority of your own, give that as ca_file"
+        if self._options.cert_file is None:
+            return "if it asks for a client certificate, give cert_file and key_file"
+        return "it may have refused cert_file, as expired or from another authority"
 
     def _open(self) -> None:
         session = self._open_session()
@@ -119,9 +127,12 @@ class Transport(abc.ABC):
         return fresh
 
     def start(self) -> None:
-        jobs: list[Callable[[], None]] = [self._serve] * self.lanes + [self._watch]
-        self._threads = [threading.Thread(target=job, name="teletensor", daemon=True) for job in jobs]
-        for thread in self._threads:
+        self._start_threads([*[self._serve] * self.lanes, self._watch])
+
+    def _start_threads(self, jobs: Sequence[Callable[[], None]]) -> None:
+        threads = [threading.Thread(target=job, name="teletensor", daemon=True) for job in jobs]
+        self._threads += threads
+        for thread in threads:
             thread.start()
 
     def close(self, reason: TeletensorError, timeout: float) -> None:
@@ -165,8 +176,7 @@ class Transport(abc.ABC):
                 self._exchange()
             except UnavailableError as error:
                 broken = True
-                lasted = self.queue.disconnected(error.message)
-                self._closed.wait(min(_FIRST_RETRY_SECONDS + lasted / 8, _LONGEST_RETRY_SECONDS))
+                self._closed.wait(self.queue.disconnected(error.message))
             except Exception as error:
                 self._give_up(error)
 

@@ -5,6 +5,7 @@ that ping from behind an upload that is stuck, so that case is found here, by th
 """
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -68,10 +69,7 @@ class GrpcTransport(Transport):
         code = dict(error.trailing_metadata() or ()).get(grpc_codec.CODE_TRAILER)
         if code is not None:
             return error_from_wire({"code": code, "message": error.details()})
-        details = error.details() or error.code().name
-        if "HTTP/2" in details or "http1" in details:
-            details += "; if this is the HTTP port, use http://"
-        return self._unreachable(details)
+        return self._unreachable(error.details() or error.code().name)
 
     def _call(self, method: str, request: Any, timeout: float, channel: grpc.Channel | None = None) -> bytes:
         try:
@@ -109,7 +107,8 @@ class GrpcTransport(Transport):
 
     def _replace_channel(self) -> None:
         broken, self._channel = self._channel, self._new_channel()
-        broken.close()
+        # Closing waits for a write that is stuck in a silent connection.
+        threading.Thread(target=broken.close, name="teletensor", daemon=True).start()
 
     def _probe(self) -> None:
         with self._new_channel() as channel:

@@ -97,9 +97,7 @@ class HttpTransport(Transport):
                     return
                 response.read()
         except (httpx.HTTPError, ssl.SSLError) as error:
-            refused = isinstance(error, httpx.ConnectError | httpx.TimeoutException)
-            hint = "" if refused or self._threads else "; if this is the gRPC port, use grpc://"
-            raise self._unreachable(f"{str(error) or type(error).__name__}{hint}") from None
+            raise self._unreachable(str(error) or type(error).__name__) from None
         try:
             problem = response.json()
             fields = {"code": problem["code"], "message": problem["detail"]}

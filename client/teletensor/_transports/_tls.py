@@ -17,6 +17,7 @@ def load_files(context: ssl.SSLContext, options: Options) -> ssl.SSLContext:
         if options.ca_file:
             context.load_verify_locations(options.ca_file)
         what = "cert_file and key_file must be a PEM certificate and its key"
+        what += " (without key_file, the key is looked for in cert_file)" * (options.key_file == options.cert_file)
         if options.cert_file:
             context.load_cert_chain(options.cert_file, options.key_file, _refuse_password)
     except OSError as error:

@@ -151,10 +151,14 @@ class Module:
         """The parameters and persistent buffers by PyTorch's names, as detached views that follow training."""
         return {name: tensor.detach() for name, tensor in self._state().items()}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
         """Copy tensors or arrays into the parameters and buffers. If a name or shape is wrong, nothing is copied.
 
         Of tied parameters one name is enough. Without `strict`, missing and unexpected names are returned.
+        With `assign` nothing is copied: the parameters become views of the tensors, with their dtypes and devices, as
+        for the read-only ones from `Session.open`.
         """
         if not isinstance(state_dict, Mapping):
             raise DTypeError(f"takes a dict, such as tt.load(path), not {shown(state_dict)}", "load_state_dict")
@@ -168,17 +172,31 @@ class Module:
             for kind, names in zip(("missing", "unexpected"), keys, strict=True)
             if names and strict
         ]
-        values = {name: tensor_from(state_dict[name], own[name].dtype, own[name]._place) for name in given.values()}
+        if not assign and (ended := next((x._queue.end_error for x in own.values() if not x.is_valid), None)):
+            raise StateError(f"{ended['message']}; build the module again, or give assign=True", "load_state_dict")
+        values = {
+            name: asarray(state_dict[name])
+            if assign
+            else tensor_from(state_dict[name], own[name].dtype, own[name]._place)
+            for name in given.values()
+        }
         for name, value in values.items():
             if value.shape != own[name].shape:
                 problems.append(f"{shown(name)} has shape {value.shape}, not {own[name].shape}")
-            elif value._queue is not own[name]._queue:
+            elif assign and own[name].requires_grad and value.dtype.kind in "biucO":
+                problems.append(f"{shown(name)} is {value.dtype}, which has no gradients")
+            elif not assign and value._queue is not own[name]._queue:
                 problems.append(f"{shown(name)} belongs to another session")
         if problems:
             raise StateError("; ".join(problems[:10]), "load_state_dict")
         with no_grad():
             for name, value in values.items():
-                own[name].copy_(value)
+                if assign:
+                    requires_grad = own[name].requires_grad
+                    _storage.take_over(own[name], value.detach())
+                    own[name].requires_grad, own[name].grad = requires_grad, None
+                else:
+                    own[name].copy_(value)
         return keys
 
     def train(self, mode: bool = True) -> Self:

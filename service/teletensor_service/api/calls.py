@@ -3,10 +3,10 @@
 A call that fails, or whose caller goes away, leaves no tensor behind.
 """
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from teletensor_proto import dtypes, objects, wire
 from teletensor_proto.dtypes import Scalar
@@ -29,7 +29,10 @@ from ..engine import Outcome
 from ..sessions import Registry, Session, Tenant
 from ..sessions.bulk import download, gather, pieces_of, upload
 
+Encoded = TypeVar("Encoded")
+
 MAX_PACKED_BYTES = 64 << 20
+_INLINE_ELEMENTS = 2048
 _LONGEST_TTL_SECONDS = 10 * 365 * 86400
 
 
@@ -80,8 +83,22 @@ class TensorCalls:
 
     def __init__(self, registry: Registry, tenant: Tenant) -> None:
         self.registry = registry
-        self.tenant = tenant
+        self._tenant = tenant
+        self._revocations = tenant.revocations
         self._attended: set[Session] = set()
+
+    @property
+    def tenant(self) -> Tenant:
+        """A request may have begun long before its body is there."""
+        if self._tenant.revocations != self._revocations:
+            raise UnauthorizedError("the token has been revoked")
+        return self._tenant
+
+    async def encode(self, work: Callable[[], Encoded], *tensors: HostTensor) -> Encoded:
+        """Turn tensors into an answer."""
+        arrays = [each.array for each in tensors]
+        is_small = sum(math.prod(n or 1 for n in x.shape) for x in arrays) <= _INLINE_ELEMENTS
+        return await self.tenant.convert(work, is_small and all(x.dtype != object for x in arrays))
 
     def attend(self, session: Session) -> Session:
         if session not in self._attended:
@@ -137,7 +154,7 @@ class TensorCalls:
         if not dtypes.is_object(dtype):
             await upload(session, tensor_id, dense(array.shape, dtype, device), pieces_of(array))
             return
-        data = await asyncio.to_thread(objects.pack, array, dtype)
+        data = await self.tenant.convert(lambda: objects.pack(array, dtype))
         with session.temporaries(session.new_tensor_id()) as (packed,):
             await upload(session, packed, dense(data.shape, data.dtype, device), pieces_of(data))
             await session.call(
@@ -169,8 +186,20 @@ class TensorCalls:
             if stored.size > MAX_PACKED_BYTES:
                 raise TooLargeError(f"one answer carries at most {MAX_PACKED_BYTES} bytes of {spec.dtype}; read a part")
             data = (await self.fetch(session, packed, stored)).array.data
-        array = await asyncio.to_thread(objects.array_of, objects.unpacked(data, shape, spec.dtype), shape)
+        array = await self.tenant.convert(lambda: objects.array_of(objects.unpacked(data, shape, spec.dtype), shape))
         return HostTensor(array, spec.dtype)
+
+    async def fetch_all(
+        self, session: Session, names: Sequence[str], described: Outcome, most_elements: int
+    ) -> dict[str, HostTensor]:
+        """The tensors that a job has described, under these names."""
+        specs = [descriptor.spec for descriptor in self.descriptors(session, described)]
+        if sum(spec.size for spec in specs) > most_elements:
+            raise TooLargeError(
+                f"the outputs have more than {most_elements} elements, the most in one answer; use /v1/ops"
+            )
+        rows = zip(names, described.result, specs, strict=True)
+        return {name: await self.fetch(session, row[0], spec) for name, row, spec in rows}
 
     async def op(
         self,

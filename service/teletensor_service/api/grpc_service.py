@@ -13,11 +13,13 @@ from grpc_reflection.v1alpha import reflection
 from teletensor_proto import dtypes, errors, grpc_codec, wire
 from teletensor_proto.errors import MalformedError, TeletensorError, TooLargeError
 from teletensor_proto.hostdata import bytes_of
+from teletensor_proto.layout import Shape
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.v1 import tensor_service_pb2 as pb
 
 from ..engine import explained
 from ..tls import Tls
-from . import grpc_values
+from . import grpc_values, published_programs
 from .calls import Descriptor, TensorCalls
 from .journal import REQUEST_ID_HEADER, Entry
 from .pulses import Replies
@@ -60,6 +62,18 @@ class _Call(NamedTuple):
         return self.metadata.get(wire.SESSION_HEADER)
 
 
+def _is_small(request: pb.CreateRequest) -> bool:
+    return not request.values.strings and request.ByteSize() <= 1 << 14
+
+
+async def _read_response(call: _Call, flat: HostTensor, shape: Shape, raw: bool) -> pb.ReadResponse:
+    if raw:
+        values = pb.Values(raw=bytes(bytes_of(flat.array)))
+    else:
+        values = await call.calls.encode(lambda: grpc_values.values_of(flat), flat)
+    return pb.ReadResponse(shape=shape, dtype=dtypes.name_of(flat.dtype), values=values)
+
+
 class _TensorService:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -71,6 +85,7 @@ class _TensorService:
             "Op": (pb.OpRequest, self._op),
             "Read": (pb.ReadRequest, self._read),
             "Free": (pb.FreeRequest, self._free),
+            "CallProgram": (pb.CallProgramRequest, self._call_program),
             "OpenSession": (pb.OpenSessionRequest, self._open_session),
             "RenewSession": (pb.SessionRequest, self._renew_session),
             "CloseSession": (pb.SessionRequest, self._close_session),
@@ -104,7 +119,7 @@ class _TensorService:
 
         async def handle(messages: object, context: Context) -> bytes:
             async with self._admitted(name, context) as call:
-                with self._registry.working():
+                with self._registry.working(is_upkeep=name == "RenewSession"):
                     if call.session_id and name in ("Create", "Op"):
                         call.calls.session(call.session_id)  # its lease holds while the message arrives
                     if not isinstance(data := await context.read(), bytes):
@@ -123,7 +138,7 @@ class _TensorService:
 
     async def _create(self, request: pb.CreateRequest, call: _Call) -> pb.Tensor:
         session = call.calls.session(call.session_id)
-        values = await asyncio.to_thread(grpc_values.tensor_from, request)
+        values = await call.calls.tenant.convert(lambda: grpc_values.tensor_from(request), _is_small(request))
         ttl_seconds = request.ttl_seconds if request.HasField("ttl_seconds") else None
         return _tensor(await call.calls.create_from(session, values, request.device, ttl_seconds))
 
@@ -143,11 +158,21 @@ class _TensorService:
             if request.raw:
                 dtypes.ANY.require(spec.dtype)
             fetched = await call.calls.fetch(session, tensor_id, spec, elements)
-        if request.raw:
-            values = pb.Values(raw=bytes(bytes_of(fetched.array)))
-        else:
-            values = await asyncio.to_thread(grpc_values.values_of, fetched)
-        return pb.ReadResponse(shape=spec.shape, dtype=dtypes.name_of(spec.dtype), values=values)
+        return await _read_response(call, fetched, spec.shape, request.raw)
+
+    async def _call_program(self, request: pb.CallProgramRequest, call: _Call) -> pb.CallProgramResponse:
+        recorded = (await published_programs.find(call.calls, request.name)).dtypes
+        for name, given in request.inputs.items():
+            given.dtype = given.dtype or recorded.get(name, "")
+        inputs = await call.calls.tenant.convert(
+            lambda: {name: grpc_values.tensor_from(given) for name, given in request.inputs.items()},
+            len(request.inputs) < 8 and all(map(_is_small, request.inputs.values())),
+        )
+        outputs = await published_programs.call(call.calls, request.name, inputs, _MAX_READ_ELEMENTS)
+        flat = {name: (x._replace(array=x.array.reshape(-1)), x.array.shape) for name, x in outputs.items()}
+        return pb.CallProgramResponse(
+            outputs={name: await _read_response(call, *x, request.raw) for name, x in flat.items()}
+        )
 
     async def _free(self, request: pb.FreeRequest, call: _Call) -> pb.FreeResponse:
         await call.calls.free(request.id)

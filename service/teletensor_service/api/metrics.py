@@ -32,6 +32,9 @@ class _View(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield _family("ready", "1 while the server takes work.", "", [(self._service.registry.state == "ready",)])
+        if self._viewer.admin:
+            broken = [(self._service.registry.tenants.file_is_broken,)]
+            yield _family("token_file_broken", "1 while the token file cannot be read.", "", broken)
         yield from self._devices()
         yield from self._tenants()
         yield from self._requests()

@@ -110,10 +110,4 @@ async def run_program(
             elif isinstance(value, HostTensor):
                 await calls.store(session, names[name], value, session.devices[0])
         outcome = await session.call(instructions, (wire.DESCRIBE, results))
-        specs = [descriptor.spec for descriptor in calls.descriptors(session, outcome)]
-        if sum(spec.size for spec in specs) > most_elements:
-            raise TooLargeError(f"the outputs have more than {most_elements} elements; store them with /v1/ops")
-        return {
-            name: await calls.fetch(session, result, spec)
-            for name, result, spec in zip(wanted, results, specs, strict=True)
-        }
+        return await calls.fetch_all(session, wanted, outcome, most_elements)

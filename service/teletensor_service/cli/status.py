@@ -163,6 +163,8 @@ def _report(url: httpx.URL, status: dict[str, Any]) -> Iterator[RenderableType]:
     scope = "all tenants" if status["admin"] else f"only {_plain(status['viewer'])}"
     state = _plain(status["state"]), "bold green" if status["state"] == "ready" else "bold red"
     yield Text.assemble(f"{url} is ", state, f", up {_age(status['uptime_seconds'])}, showing {scope}")
+    if status["warning"]:
+        yield Text(_plain(status["warning"]), "bold red")
     yield from _table("DEVICE MEMORY", "USED LIMIT PEAK HANDLES", [*map(_device_row, status["devices"])], "No devices.")
     # Anybody else sees only their own time, which would always be all of it.
     all_seconds = sum(row["device_seconds"] for row in status["tenants"]) if status["admin"] else 0

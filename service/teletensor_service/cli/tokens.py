@@ -1,5 +1,6 @@
 """`teletensor token`: edits a token file. A server that uses the file follows it at once."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -24,10 +25,10 @@ def create(
     quota: Annotated[
         int | None,
         typer.Option(
-            parser=parse_size, metavar="SIZE", help="Its memory on each device, such as 8GiB. By default all."
+            parser=parse_size, metavar="SIZE", help="Its memory on each device, such as 8GiB. By default no limit."
         ),
     ] = None,
-    weight: Annotated[float, typer.Option(help="Its share of a busy device, beside the others' weights.")] = 1.0,
+    weight: Annotated[float, typer.Option(help="Its share of a busy device, from 0.001 to 1000.")] = 1.0,
     admin: Annotated[bool, typer.Option("--admin", help="Let it see every tenant's metrics and status.")] = False,
 ) -> None:
     """Add a tenant, and print its token. The file keeps only a hash, so the token cannot be shown again."""
@@ -58,16 +59,20 @@ def list_tokens(path: File) -> None:
         rows.append((name, quota, f"{grant.weight:g}", "yes" if grant.admin else "no"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 @app.command()
 def revoke(name: Name, path: File) -> None:
-    """Remove a tenant's token, which ends its sessions. What it has published stays."""
+    """Remove a token, by its tenant's name or by itself. The tenant's sessions end, and what it has published stays."""
     try:
         with token_file.editing(path) as grants:
-            if all(each.name != name for each in grants):
+            kept = [each for each in grants if each.name != name and each.sha256 != token_file.digest(name)]
+            if kept == grants and name.startswith(token_file.PREFIX):
+                fail(f"that token is not in {path}")
+            if kept == grants:
                 fail(f"{shown(name)} has no token in {path}; `teletensor token list` shows who has")
-            grants[:] = [each for each in grants if each.name != name]
+            grants[:] = kept
     except TokenFileError as error:
         fail(error)

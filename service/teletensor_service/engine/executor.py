@@ -22,7 +22,7 @@ from ..backends.interface import Backend
 from ..limits import Limits
 from . import queries
 from .marks import Failure, InheritedError, Origin, Surprises, explained, require_passed
-from .memory import Account, Pool
+from .memory import Account, Buffer, Pool
 from .messages import Close, Job, Lapse, Mark, Message, Open, Outcome, Report, Terms
 from .planner import Plans
 from .programs import ProgramInterpreter
@@ -255,23 +255,28 @@ class Engine:
         for session in self._sessions.values():
             if within in (None, session.share) and self._pool.bytes_in_use > goal:
                 session.interpreter.release_workspace()
-        holders = [
-            (name, held)
+        silent = {
+            name: collections.Counter(
+                each.buffer for each in {h.storage for h in table.handles.values()} if each.buffer
+            )
             for name in self._lapsed
-            if (held := self._sessions[name].interpreter.table.account.bytes_in_use)
-            and self._sessions[name].interpreter.table.account is not asker
-            and within in (None, self._sessions[name].share)
-            and not self._sessions[name].jobs
-            and not self._sessions[name].interpreter.planner.run
-        ]
-        if sum(held for _, held in holders) < self._pool.bytes_in_use - goal:
+            if (table := self._tables[name]).account is not asker
+            and not (self._sessions[name].jobs or self._sessions[name].interpreter.planner.run)
+        }
+        # By who holds a buffer and not by who is charged for it, since that may be the publisher of a name long gone.
+        owners: collections.Counter[Buffer] = collections.Counter()
+        for held in silent.values():
+            owners.update(held)
+        free = {
+            each for each, count in owners.items() if each.holders == count and within in (None, each.account.share)
+        }
+        if sum(each.capacity for each in free) < self._pool.bytes_in_use - goal:
             return
-        for name, held in holders:
-            if self._pool.bytes_in_use <= goal:
-                return
-            log.info("freeing %d bytes of a session that is silent past its lease", held)
-            self._lapsed[name](_RECLAIMED)
-            self._drop(name)
+        for name, held in silent.items():
+            if self._pool.bytes_in_use > goal and not free.isdisjoint(held):
+                log.info("freeing the memory of a session that is silent past its lease")
+                self._lapsed[name](_RECLAIMED)
+                self._drop(name)
 
     def _charge(self, session: _Session, started: float) -> float:
         """Gives the time."""

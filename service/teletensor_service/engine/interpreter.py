@@ -3,6 +3,7 @@
 No instruction raises. One that fails marks its outputs or its target, and the next one runs.
 """
 
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,6 +38,10 @@ def scalar_array(value: Scalar, dtype: DType) -> HostArray:
     except (OverflowError, TypeError):
         dtypes.require_fit(int(value.real), dtype)
         return np.array(dtypes.as_float(int(value.real)), dtype)  # bfloat16 takes no integer beyond 63 bits
+
+
+# A loop uses the same few scalars again and again. Not for zeros, since 0.0 and -0.0 are one key.
+_remembered_scalar = functools.lru_cache(maxsize=256, typed=True)(scalar_array)
 
 
 def _is_large_and_shared(target: Operand) -> bool:
@@ -86,12 +91,16 @@ class Interpreter:
                     self._execute(instruction, freed)
                     tally = tallies[instruction[0]]
                 except PauseError:
+                    tallies[instruction[0]][1] += now() - planner.seconds - before
+                    self._note(instruction, before, times=0)
                     return start - 1
                 except Exception as error:
                     self._fail(instruction, error)
             for tensor_id in freed:
                 if tensor_id in handles:
                     table.release(handles.pop(tensor_id))
+            if table.timeline is not None and is_op:
+                self._note(instruction if tally else None, before, times=1)
             moment = now()
             after = moment - planner.seconds
             if tally is not None:
@@ -101,6 +110,13 @@ class Interpreter:
             if moment > deadline:
                 break
         return position
+
+    def _note(self, instruction: Any, before: float, times: int) -> None:
+        if (timeline := self.table.timeline) is not None and instruction is not None:
+            self._backend.wait()  # or a GPU's ops would seem to take only their launches
+            ended, site = time.monotonic(), instruction[4]
+            timeline.count(instruction[0], times, seconds := ended - self.planner.seconds - before)
+            timeline.note(Origin(instruction[0], site if type(site) is int else None), ended, seconds)
 
     def _execute(self, instruction: Any, freed: Sequence[int]) -> None:
         name, outputs, references, attrs, site = instruction
@@ -155,9 +171,10 @@ class Interpreter:
         ):
             raise PauseError
         self._bound_work(call, operands)
+        given = operands
         operands = [
             operand if type(operand) is Handle else scalar_array(operand, call.operand_dtypes[at])
-            for at, operand in enumerate(operands)
+            for at, operand in enumerate(given)
         ]
         if planner.run and (call.on_objects or not planner.admits(planner.run, call, operands)):
             planner.close()
@@ -176,7 +193,7 @@ class Interpreter:
             (self._write_objects if call.on_objects else self._write)(call, operands, origin)
             return
         if call.effect is _ELEMENTWISE and call.outputs[0].size < planner.fuse_from:
-            results = [self._small_elementwise(call, operands, references, () if marked else freed)]
+            results = [self._small_elementwise(call, given, references, () if marked else freed)]
         else:
             storages, verdict = self._produce(call, operands, origin)
             results = list(map(Handle, storages, call.outputs))
@@ -244,7 +261,8 @@ class Interpreter:
         donor = None
         for at, operand in enumerate(operands):
             if type(operand) is not Handle:
-                arrays.append(scalar_array(operand, call.operand_dtypes[at]))
+                convert = _remembered_scalar if operand and type(operand) is not complex else scalar_array
+                arrays.append(convert(operand, call.operand_dtypes[at]))
                 continue
             arrays.append(operand.storage.buffer.view(operand.spec))  # type: ignore[union-attr]
             if donor is None and references[at] in freed and operand.can_become(spec):

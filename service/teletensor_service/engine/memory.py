@@ -32,7 +32,18 @@ class Account:
 class Buffer:
     """Memory that `owners` storages share until one of them is written."""
 
-    __slots__ = ("_array", "_backend", "_memory", "_spec", "account", "capacity", "nbytes", "owners", "period")
+    __slots__ = (
+        "_array",
+        "_backend",
+        "_memory",
+        "_spec",
+        "account",
+        "capacity",
+        "is_lent",
+        "nbytes",
+        "owners",
+        "period",
+    )
 
     # Who is charged for it, whoever else comes to share it.
     account: Account
@@ -45,8 +56,15 @@ class Buffer:
         self.capacity = capacity
         self.nbytes = 0
         self.owners = 0
+        # Once another tenant has had it, that counts as an owner for good. So nobody ever writes it in place, which
+        # would give that tenant memory that this one pays for.
+        self.is_lent = False
         # The pool's period in which it last became idle.
         self.period = 0
+
+    @property
+    def holders(self) -> int:
+        return self.owners - self.is_lent
 
     def view(self, spec: Spec) -> Array:
         # Most buffers are only ever seen in one layout, even across their lives in the pool.
@@ -66,6 +84,7 @@ class ObjectBuffer(Buffer):
         self.nbytes = self._memory.nbytes
         self.capacity = 0
         self.owners = 1
+        self.is_lent = False
 
     def view(self, spec: Spec) -> Array:
         strides = [stride * self._memory.itemsize for stride in spec.strides]
@@ -149,8 +168,9 @@ class Pool:
 
     def release(self, buffer: Buffer) -> None:
         buffer.owners -= 1
-        if buffer.owners:
+        if buffer.owners > buffer.is_lent:
             return
+        buffer.owners, buffer.is_lent = 0, False
         account = buffer.account
         self.bytes_in_use -= buffer.capacity
         account.share.bytes_in_use -= buffer.capacity

@@ -140,12 +140,21 @@ class Planner:
             Launch(self._table, run).execute(self._plans.fused)
         finally:
             self._release(run)
+        if (timeline := self._table.timeline) is not None:
+            self._table.pool.backend.wait()
         seconds = time.monotonic() - started
         if run.results:
             self.seconds += seconds
             self._work_per_second = min(run.work / max(seconds, 1e-9), self._table.pool.backend.work_per_second)
-            for result in run.results.values():
-                self._table.account.share.ops[result.origin.op or ""][1] += seconds / len(run.results)
+            origins = [result.origin for result in run.results.values()]
+            origins += [run.reduced.result.origin] if run.reduced else []
+            names = [origin.op or "" for origin in origins]
+            for name in names:
+                self._table.account.share.ops[name][1] += seconds / len(names)
+                if timeline is not None:
+                    timeline.count(name, 0, seconds / len(names))
+            if timeline is not None:
+                timeline.note(Origin("+".join(names), origins[0].site), started + seconds, seconds)
 
     def _release(self, run: Run) -> None:
         for storage in run.results:

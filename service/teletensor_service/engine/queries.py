@@ -9,6 +9,7 @@ from . import transfers
 from .marks import InheritedError, require_passed
 from .messages import Outcome
 from .storage import Handle, HandleTable, inherited_checks
+from .timeline import Timeline
 
 _QUICK_ELEMENTS = 1 << 13
 _COUNTERS = ("bytes_in_use", "peak_bytes", "allocations", "kernels")
@@ -48,6 +49,10 @@ def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
             if failure := table.failed_writes.first_unraised():
                 raise InheritedError(failure)
             return Outcome()
+        case (wire.PROFILE, int() | None as most_events):
+            table.pool.backend.wait()
+            timeline, table.timeline = table.timeline, None if most_events is None else Timeline(most_events)
+            return Outcome(result=[timeline.report(table.pool.backend.device)] if timeline else [])
         case (wire.STATS,):
             counters = {name: getattr(table.account, name) for name in _COUNTERS}
             return Outcome(result={"handles": len(table.handles), **counters})

@@ -19,6 +19,7 @@ from ..limits import Limits
 from .marks import Check, FailedWrites, Failure, InheritedError, Marks, merged
 from .memory import Account, Buffer, Pool, ScratchSpace
 from .shares import Share
+from .timeline import Timeline
 
 
 class Storage:
@@ -124,6 +125,7 @@ class HandleTable:
         self.first_failure: Failure | None = None
         # Why tensors are missing that there was no room even to mark.
         self.overflow: Failure | None = None
+        self.timeline: Timeline | None = None
 
     @property
     def available(self) -> float:

@@ -95,8 +95,12 @@ def borrow(table: HandleTable, loan: Loan, tables: Mapping[str, HandleTable]) ->
     source = tables[loan.session].find(loan.tensor_id)
     handle = Handle(table.share(source), source.spec)
     handle.storage.read_only = not loan.keeps
-    if loan.keeps and handle.buffer.account.share is table.account.share:
-        table.pool.hand_over(handle.buffer, table.account)
+    buffer = handle.buffer
+    is_own = buffer.account.share is table.account.share
+    if not (is_own or buffer.is_lent):
+        buffer.owners, buffer.is_lent = buffer.owners + 1, True
+    if loan.keeps and is_own:
+        table.pool.hand_over(buffer, table.account)
     elif loan.keeps:
         # It was opened from another tenant, whose quota must not pay for what this one keeps.
         try:

@@ -67,6 +67,11 @@ class Catalog:
         self._holders.add(holder := self._make_holder(owner))
         return holder
 
+    def new_follower(self, publication: Publication, tenant: str) -> Session:
+        """A session that ends with a publication."""
+        publication.followers.append(session := self._new_holder(tenant))
+        return session
+
     def close(self, reason: TeletensorError) -> None:
         """Also stops what is being saved or loaded."""
         for holder in list(self._holders):
@@ -187,7 +192,8 @@ class Catalog:
             async with self._turn(tenant.name, checked_name(name)):
                 publication = self.find(tenant, name)
                 if publication.record.owner != tenant.name:
-                    raise ForbiddenError(f"{shown(name)} is shared by another tenant, and only that can unpublish it")
+                    owner = f"another tenant, {shown(publication.record.owner)}"
+                    raise ForbiddenError(f"{shown(name)} is shared by {owner}; unpublish it with a token of that name")
                 if self._store and publication.record.persist:
                     await self._store.remove(publication.record)
                 self._withdraw(publication)
@@ -223,7 +229,7 @@ async def _take(publication: Publication, source: Session, rows: Sequence[Any], 
         publication.describe_as(Listing(tree, entries), devices)
         return Listing(tree, entries)
 
-    contents = await asyncio.to_thread(describe)
+    contents = await source.tenant.convert(describe)
     loans = [{"device": device, "loan": Loan(source.id, tensor_id, keeps=True)} for tensor_id, _, _, device in rows]
     await publication.holder.call([(BORROW, (at,), (), loan, None) for at, loan in enumerate(loans, 1)])
     return contents

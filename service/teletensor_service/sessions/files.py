@@ -25,18 +25,16 @@ from teletensor_proto.files.entries import ALONE, dense_entry, require_tree
 from teletensor_proto.layout import Spec, dense
 
 from ..engine import Outcome, explained
-from .bulk import Caller
 from .data_dir import DataDir
+from .session import Session
 
 _CALLS_AHEAD = 4
-# Not the loop's own pool: these threads wait for engines, whose work may in turn wait for that pool.
-_THREADS = concurrent.futures.ThreadPoolExecutor(32, "files")
 
 
 class FileQueries:
     """One session's. They run one at a time, in order."""
 
-    def __init__(self, session: Caller, data_dir: DataDir | None) -> None:
+    def __init__(self, session: Session, data_dir: DataDir | None) -> None:
         self._session = session
         self._data_dir = data_dir
         self._loop = asyncio.get_running_loop()
@@ -44,7 +42,7 @@ class FileQueries:
 
     async def answer(self, query: wire.Query, data: wire.Bytes) -> Outcome:
         async with self._turn:
-            work = self._loop.run_in_executor(_THREADS, self._outcome, query, data)
+            work = self._loop.run_in_executor(self._session.tenant.file_threads, self._outcome, query, data)
             try:
                 return await asyncio.shield(work)
             finally:
@@ -97,6 +95,8 @@ class FileQueries:
             def fills() -> Iterator[tuple[wire.Query, wire.Bytes]]:
                 for upload, tensor in zip(uploads, contents.tensors, strict=True):
                     match upload:
+                        case None:
+                            pass
                         case (int(tensor_id), str(dtype)) if dtype in dtypes.NAMES:
                             chunks = tensor.chunks_as(dtypes.as_dtype(dtype))
                             yield from (((wire.FILL, tensor_id), chunk) for chunk in chunks)

@@ -38,11 +38,18 @@ class LeasedSession(Session):
         self.silent_seconds = 0.0
         self.lapsed = False
         self.bytes_received = 0
+        # The last batch that brought or fetched much data.
+        self._bulk_seq = 0
         self._limits = limits
         self._catalog = catalog
         self._sequencer = Sequencer()
         self._files = FileQueries(self, data_dir)
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_transferring(self) -> bool:
+        """On a slow link, the pause between two chunks is long."""
+        return self._sequencer.acknowledged < self._bulk_seq and not self.lapsed
 
     def renew(self) -> None:
         super().renew()
@@ -72,6 +79,8 @@ class LeasedSession(Session):
         if len(batch.instructions) > self._limits.batch_ops:
             raise TooLargeError(f"a batch has at most {self._limits.batch_ops:,} instructions (--max-batch-ops)")
         for ready in self._sequencer.receive(batch, deliver):
+            if len(ready.data) > wire.BULK_BYTES:
+                self._bulk_seq = ready.seq
             name = ready.query[0] if ready.query else None
             if name in _FILE_QUERIES:
                 self.submit(Job(self.id, ready.instructions), functools.partial(self._begin_file_query, ready))
@@ -81,7 +90,7 @@ class LeasedSession(Session):
             else:
                 job = Job(self.id, ready.instructions, ready.query, ready.data)
                 is_heartbeat = name is None and not ready.instructions
-                self.submit(job, functools.partial(self._complete, ready.seq, is_work=not is_heartbeat))
+                self.submit_eagerly(job, functools.partial(self._complete, ready.seq, is_work=not is_heartbeat))
 
     def _begin_file_query(self, batch: Batch, ran: Outcome) -> None:
         if ran.error:
@@ -115,6 +124,8 @@ class LeasedSession(Session):
         task.add_done_callback(self._tasks.discard)
 
     def _complete(self, seq: int, outcome: Outcome, is_work: bool = True) -> None:
+        if len(outcome.data) > wire.BULK_BYTES:
+            self._bulk_seq = max(self._bulk_seq, seq)
         if is_work:
             self.worked_at = time.monotonic()
         self._sequencer.complete(Reply(seq, *outcome))

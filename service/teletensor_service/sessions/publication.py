@@ -1,8 +1,9 @@
 """One published value. Its tensors live in a session of their own, which ends when nobody needs it any more."""
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,7 +37,10 @@ class Publication:
     encoded_listing: bytes = b""
     # Why a persisted value could not be brought back.
     error: dict[str, Any] | None = None
-    # The catalog, and each loan that is still queued.
+    # What the API has made of it, if it is a program that has been called; and the sessions that run that.
+    program: Any = None
+    followers: list[Session] = field(default_factory=list)
+    # The catalog, and each loan or call that is under way.
     _users: int = field(default=1, init=False)
 
     def describe_as(self, contents: Listing, devices: Sequence[str]) -> None:
@@ -78,7 +82,21 @@ class Publication:
         session.submit(Job(session.id, instructions, strict=strict), finished)
         return lent
 
+    @property
+    def is_alive(self) -> bool:
+        return self._users > 0
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self.let_go()
+
     def let_go(self) -> None:
         self._users -= 1
         if not self._users:
-            self.holder.end(SessionEndedError("the value is no longer published"))
+            self.program = None
+            for session in (*self.followers, self.holder):
+                session.end(SessionEndedError("the value is no longer published"))

@@ -177,18 +177,23 @@ class Registry:
         self.catalog.close(reason)
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Around a request that a shutdown should wait for."""
+    def working(self, is_upkeep: bool = False) -> Iterator[None]:
+        """Around a request that a shutdown should wait for. Upkeep, such as a heartbeat, promises no further work."""
         self._requests += 1
         try:
             yield
         finally:
             self._requests -= 1
-            self._requested_at = time.monotonic()
+            if not is_upkeep:
+                self._requested_at = time.monotonic()
 
     def quiet_seconds(self) -> float:
         """For how long there has been no work. A client that is in the middle of something pauses only briefly."""
-        if self._requests or self.catalog.changes or any(session.unfinished for session in self.leased()):
+        if (
+            self._requests
+            or self.catalog.changes
+            or any(each.unfinished or each.is_transferring for each in self.leased())
+        ):
             return 0.0
         moments = (max(session.worked_at, self._requested_at) for session in self.leased())
         return time.monotonic() - max(moments, default=-math.inf)

@@ -87,11 +87,13 @@ class Routes:
         """The queries, each for one device, whose answers in this order make up the answer."""
         most_items = max(wire.MOST_DESCRIBED, len(self._homes))
         match query:
-            case (wire.SYNC | wire.STATS,) | (wire.DESCRIBE, None):
+            case (wire.SYNC | wire.STATS,) | (wire.DESCRIBE, None) | (wire.PROFILE, _):
                 return [(device, query) for device in self._devices]
             case (wire.FILL, tensor_id):
                 return [(self._home(tensor_id), query)]
-            case (wire.READ | wire.PEEK | wire.DESCRIBE | wire.BUFFERS as name, tuple(items)) if 0 < len(items) <= most_items:
+            case (wire.READ | wire.PEEK | wire.DESCRIBE | wire.BUFFERS as name, tuple(items)) if (
+                0 < len(items) <= most_items
+            ):
                 runs: list[tuple[str, list[Any]]] = []
                 for item in items:
                     device = self._home(item[0] if type(item) is tuple and item else item)

@@ -20,7 +20,7 @@ _MOST_COPIES = 16
 class Sequencer:
     def __init__(self) -> None:
         self._next = 1
-        self._acknowledged = 0
+        self.acknowledged = 0
         self._early: dict[int, Batch] = {}
         self._replies: dict[int, Reply] = {}
         self._waiting: dict[int, list[Deliver]] = {}
@@ -29,14 +29,14 @@ class Sequencer:
         """The batches that may start now. `deliver` gets this batch's reply, exactly once."""
         if batch.seq < 1 or batch.ack < 0:
             raise MalformedError(f"batches are numbered from 1, but got seq {batch.seq} and ack {batch.ack}")
-        while self._acknowledged < batch.ack and self._acknowledged + 1 in self._replies:
-            self._acknowledged += 1
-            del self._replies[self._acknowledged]
-        if batch.seq > self._acknowledged + WINDOW:
+        while self.acknowledged < batch.ack and self.acknowledged + 1 in self._replies:
+            self.acknowledged += 1
+            del self._replies[self.acknowledged]
+        if batch.seq > self.acknowledged + WINDOW:
             raise TooLargeError(
-                f"batch {batch.seq} is more than {WINDOW} ahead of the last acknowledged one, {self._acknowledged}"
+                f"batch {batch.seq} is more than {WINDOW} ahead of the last acknowledged one, {self.acknowledged}"
             )
-        if batch.seq <= self._acknowledged:
+        if batch.seq <= self.acknowledged:
             late = MalformedError(f"batch {batch.seq} has already run, and its reply was acknowledged")
             deliver(Reply(batch.seq, error_to_wire(late)))
         elif batch.seq in self._replies:

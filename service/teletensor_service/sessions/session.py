@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from teletensor_proto.devices import find_device
@@ -65,6 +66,26 @@ class Session:
     def submit(self, job: Job, callback: Callable[[Outcome], None]) -> None:
         self.unfinished += 1
         self._engine.send(job, lambda outcome: self._loop.call_soon_threadsafe(self._finished, callback, outcome))
+
+    def submit_eagerly(self, job: Job, callback: Callable[[Outcome], None]) -> None:
+        """If the engine runs the job on this thread, the callback comes before this returns."""
+        if self.unfinished:  # their callbacks come first
+            self.submit(job, callback)
+            return
+        sender: int | None = threading.get_ident()
+        immediate: list[Outcome] = []
+
+        def done(outcome: Outcome) -> None:
+            if threading.get_ident() == sender:
+                immediate.append(outcome)
+            else:
+                self._loop.call_soon_threadsafe(self._finished, callback, outcome)
+
+        self.unfinished += 1
+        self._engine.send(job, done)
+        sender = None
+        for outcome in immediate:
+            self._finished(callback, outcome)
 
     def _finished(self, callback: Callable[[Outcome], None], outcome: Outcome) -> None:
         self.unfinished -= 1

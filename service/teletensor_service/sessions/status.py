@@ -15,6 +15,7 @@ SAMPLE_SECONDS = 2.0
 _SAMPLES = 450
 _SETTLE_SECONDS = 0.25
 _OPS_SHOWN = 20
+_BROKEN_FILE = "The token file cannot be read, so its last change is not in effect. The log has the cause."
 
 
 def _device_row(usage: DeviceUsage, viewer: Tenant) -> dict[str, Any]:
@@ -80,10 +81,13 @@ class Status:
             (each for each in registry.tenants.by_name.values() if viewer.sees(each.name)), key=lambda each: each.name
         )
         samples = [*self._samples, self._sample()]
-        published = (each for each in registry.catalog.everything() if viewer.sees(each.record.owner))
+        published = (
+            each for each in registry.catalog.everything() if each.record.shared or viewer.sees(each.record.owner)
+        )
         return {
             "state": registry.state,
             "uptime_seconds": time.monotonic() - self._started,
+            "warning": _BROKEN_FILE if viewer.admin and registry.tenants.file_is_broken else None,
             "viewer": viewer.name,
             "admin": viewer.admin,
             "devices": [{**_device_row(usage, viewer), "description": usage.description} for usage in usages],

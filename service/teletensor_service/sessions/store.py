@@ -35,10 +35,10 @@ def _file_name(record: Record) -> str:
     return f"{hashlib.sha256(json.dumps([record.owner, record.name]).encode()).hexdigest()}.safetensors"
 
 
-def _wrapped(record: Record, devices: Sequence[str], tree: Tree) -> Tree:
+def _wrapped(record: Record, devices: Sequence[str], firsts: Sequence[int], tree: Tree) -> Tree:
     owner, name, version, shared, _ = record
     described = ["owner", owner, "name", name, "version", version, "shared", shared]
-    return ["dict", *described, "devices", ["list", *devices], "value", tree]
+    return ["dict", *described, "devices", ["list", *devices], "same_as", ["list", *firsts], "value", tree]
 
 
 async def _ask(session: Session, folder: DataDir, query: wire.Query, data: wire.Bytes = b"") -> None:
@@ -50,6 +50,8 @@ class Stored(NamedTuple):
     folder: DataDir
     record: Record
     devices: Sequence[str]
+    # For each tensor, the position of the first that has the same memory.
+    firsts: Sequence[int]
     contents: Listing
     digest: bytes
 
@@ -59,11 +61,16 @@ class Stored(NamedTuple):
             whole = listing.of(contents)
         match whole.tree:
             case ["dict", "owner", str(owner), "name", str(name), "version", str(version), "shared", bool(shared),
-                  "devices", ["list", *devices], "value", tree]:  # fmt: skip
+                  "devices", ["list", *devices], "same_as", ["list", *firsts], "value", tree]:  # fmt: skip
                 record = Record(owner, name, version, shared, persist=True)
-                if _file_name(record) == file_name and len(devices) == len(whole.entries):
+                are_earlier = all(type(first) is int and 0 <= first <= at for at, first in enumerate(firsts))
+                if (
+                    _file_name(record) == file_name
+                    and are_earlier
+                    and len(devices) == len(firsts) == len(whole.entries)
+                ):
                     digest = listing.digest(listing.encode(whole))
-                    return cls(folder, record, devices, Listing(tree, whole.entries), digest)
+                    return cls(folder, record, devices, firsts, Listing(tree, whole.entries), digest)
         raise FileFormatError(f"{folder.label(file_name)}: it is not the file of a published value")
 
     async def load(self, publication: Publication) -> None:
@@ -72,9 +79,13 @@ class Stored(NamedTuple):
         devices = [device if device in holder.devices else holder.devices[0] for device in self.devices]
         uploads: list[wire.Instruction] = []
         unpacking: list[wire.Instruction] = []
-        targets = []
+        targets: list[tuple[int, str] | None] = []
         for tensor_id, (entry, device) in enumerate(zip(entries, devices, strict=True), 1):
-            target, shape = tensor_id, entry.shape
+            target, shape, first = tensor_id, entry.shape, self.firsts[tensor_id - 1]
+            if first + 1 != tensor_id and (entries[first][1:], devices[first]) == (entry[1:], device):
+                unpacking.append(("clone", (tensor_id,), (first + 1,), None, None))
+                targets.append(None)
+                continue
             if dtypes.is_object(entry.dtype):
                 target, shape = holder.new_tensor_id(), (entry.nbytes,)
                 attrs = {"shape": entry.shape, "dtype": dtypes.name_of(entry.dtype)}
@@ -111,6 +122,7 @@ class Store:
     async def save(self, publication: Publication, contents: Listing) -> None:
         holder, entries = publication.holder, list(contents.entries)
         ids = list(range(1, len(entries) + 1))
+        firsts = [first - 1 for first, _ in (await holder.call((), (wire.BUFFERS, tuple(ids)))).result]
         with holder.temporaries() as packs, contextlib.ExitStack() as stack:
             for at, entry in enumerate(entries):
                 if dtypes.is_object(entry.dtype):
@@ -118,8 +130,8 @@ class Store:
                     packing = (wire.PACK, (packed,), (ids[at],), None, None)
                     ((_, (length,), _, _),) = (await holder.call([packing], (wire.DESCRIBE, (packed,)))).result
                     ids[at], entries[at] = packed, dense_entry(entry.name, entry.dtype, entry.shape, length)
-            tree = _wrapped(publication.record, publication.devices, contents.tree)
-            data = await asyncio.to_thread(listing.encode, Listing(tree, entries))
+            tree = _wrapped(publication.record, publication.devices, firsts, contents.tree)
+            data = await holder.tenant.convert(lambda: listing.encode(Listing(tree, entries)))
             with naming(self._folder.prefix):
                 await asyncio.to_thread(self._folders.make, self._root)
                 stack.enter_context(self._lock(alone=False))

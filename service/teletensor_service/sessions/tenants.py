@@ -1,11 +1,13 @@
 """Who may use the server. A tenant is a name, so it keeps what it has published when its token is replaced."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from teletensor_proto.errors import TooManyError, UnauthorizedError
 
@@ -13,6 +15,8 @@ from .. import token_file
 from ..token_file import Grant, TokenFileError
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 ANONYMOUS = "anonymous"
 
@@ -28,14 +32,22 @@ class Tenant:
     admin: bool = False
     # The bodies of its requests that are in memory.
     buffered_bytes: int = 0
-    # Parsed, a body takes about ten times its size. So its large ones take turns, and hold up no other tenant's.
-    decoder: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "decoder"))
+    # How often its token has been revoked.
+    revocations: int = 0
+    # Threads of its own, so that it never waits behind another tenant. One converts, since a document takes about ten
+    # times its size meanwhile, and the interpreter's lock besides. The others wait for disks and engines.
+    _converter: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "converter"))
+    file_threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(32, "files"))
     # When a steady stream of requests at the limit would have caught up with those that it has made.
     _paid_until: float = 0.0
 
     def sees(self, name: str | None) -> bool:
         """Whether it may know the figures of the tenant with that name."""
         return self.admin or name == self.name
+
+    async def convert(self, work: Callable[[], Result], is_small: bool = False) -> Result:
+        """Parse or encode something without holding up the event loop."""
+        return work() if is_small else await asyncio.get_running_loop().run_in_executor(self._converter, work)
 
     def count_request(self, per_second: float) -> None:
         """One second's worth may come at once."""
@@ -64,6 +76,13 @@ class Tenants:
         else:
             self._apply(token_file.read(path))
 
+    @property
+    def file_is_broken(self) -> bool:
+        return self._complaint is not None
+
+    def has_token(self, name: str) -> bool:
+        return any(tenant.name == name for tenant in self._by_digest.values())
+
     def named(self, name: str) -> Tenant:
         if name not in self.by_name:
             self.by_name[name] = Tenant(name, confined=self._path is not None)
@@ -81,7 +100,11 @@ class Tenants:
         # How long a look-up by hash takes says nothing about any token.
         tenant = self._by_digest.get(token_file.digest(token))
         if tenant is None:
-            raise UnauthorizedError("the token is not valid; it may have been revoked")
+            raise UnauthorizedError(
+                "the token is not valid; it may have been revoked"
+                if token.startswith(token_file.PREFIX)
+                else f"the token is not valid; those from `teletensor token create` start with {token_file.PREFIX}"
+            )
         return tenant
 
     def refresh(self) -> None:
@@ -115,6 +138,7 @@ class Tenants:
         for digest, tenant in before.items():
             if self._by_digest.get(digest) is not tenant:
                 log.info("token revoked", extra={"fields": {"tenant": tenant.name}})
+                tenant.revocations += 1
                 self.on_revoked(tenant)
         for grant in grants:
             tenant = self.named(grant.name)

@@ -1,6 +1,5 @@
 """Turns request bodies in JSON or msgpack into checked documents and arrays."""
 
-import asyncio
 import base64
 import json
 import math
@@ -87,7 +86,7 @@ async def read_document(request: Request, model: type[Document], convert: Callab
 
     def decode() -> Decoded:
         value = _parse_json(body, limits.json_depth) if media_type == JSON else wire.unpack(memoryview(body))
-        return convert(_validated(value, model))
+        return convert(validated(value, model))
 
     try:
         async for piece in request.stream():
@@ -98,9 +97,7 @@ async def read_document(request: Request, model: type[Document], convert: Callab
             if len(body) > _INLINE_BYTES and tenant.buffered_bytes > _BODIES_AT_ONCE * limits.request_bytes:
                 raise TooManyError("the tenant has too many large bodies on their way; send them one after another")
         # Even a short dim can take a while to parse.
-        if len(body) <= _INLINE_BYTES and not _DIM.search(body):
-            return decode()
-        return await asyncio.get_running_loop().run_in_executor(tenant.decoder, decode)
+        return await tenant.convert(decode, len(body) <= _INLINE_BYTES and not _DIM.search(body))
     finally:
         tenant.buffered_bytes -= len(body)
 
@@ -136,7 +133,7 @@ _CAUSES = {
 }
 
 
-def _validated(value: Any, model: type[Document]) -> Document:
+def validated(value: Any, model: type[Document]) -> Document:
     if not isinstance(value, dict):
         raise ArgumentError(f"the body must be an object with {', '.join(model.model_fields)}, not {shown(value)}")
     try:

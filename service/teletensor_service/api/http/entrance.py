@@ -26,7 +26,11 @@ Result = TypeVar("Result")
 OPEN_PATHS = ("/healthz", "/readyz", "/docs", "/openapi.json")
 # These only show figures. They take the token as a password too, which a browser asks for and then sends by itself.
 MONITORING_PATHS = ("/", "/v1/status", "/metrics")
-_STREAM_ROUTES = ("POST /v1/sessions/{session_id}/exchange", "GET /v1/sessions/{session_id}")
+_STREAM_ROUTES = (
+    "GET /v1/sessions/{session_id}",
+    "GET /v1/sessions/{session_id}/stream",
+    "POST /v1/sessions/{session_id}/exchange",
+)
 _PIECE_BYTES = 1 << 20
 
 
@@ -112,11 +116,12 @@ class Entrance:
     def _admit(self, scope: Scope, headers: dict[str, str], stack: contextlib.ExitStack) -> None:
         path, authorization = scope["path"], headers.get("authorization", "")
         token = bearer_token(authorization) or (_password(authorization) if path in MONITORING_PATHS else None)
-        is_batch = path.startswith("/v1/sessions/") and path.endswith("/exchange")
+        is_batch = path.startswith("/v1/sessions/") and path.endswith(("/exchange", "/stream"))
         calls = stack.enter_context(self._service.admit(scope["state"]["entry"], token, rated=not is_batch))
         scope["state"]["calls"] = calls
-        if path not in MONITORING_PATHS:
-            stack.enter_context(self._service.registry.working())
+        # A WebSocket lasts as long as its session, whose batches are what a shutdown waits for.
+        if path not in MONITORING_PATHS and not (is_batch and path.endswith("/stream")):
+            stack.enter_context(self._service.registry.working(is_upkeep=path.startswith("/v1/sessions/")))
         if session_id := headers.get(wire.SESSION_HEADER):
             # Its lease holds while the body arrives. The route says what is wrong with it, if it is used.
             with contextlib.suppress(TeletensorError):

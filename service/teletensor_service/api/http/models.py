@@ -90,6 +90,28 @@ class RunRequest(Request):
     outputs: list[StrictStr]
 
 
+class ProgramRequest(Request):
+    model_config = _examples({"inputs": {"x": [[1, 2], [3, 4]]}})
+    inputs: dict[str, Any] = Field(
+        default_factory=dict,
+        description='By parameter name: nested lists, or {"data", "shape", "dtype"}.',
+    )
+
+
+class Layout(BaseModel):
+    shape: list[int]
+    dtype: str
+
+
+class Signature(BaseModel):
+    inputs: dict[str, Layout]
+    outputs: list[str]
+
+
+class Program(BaseModel):
+    signatures: list[Signature] = Field(description="A call has to match the shapes of one.")
+
+
 class PublishRequest(Request):
     model_config = _examples({"name": "weights", "tensor": EXAMPLE_TENSOR})
     name: StrictStr

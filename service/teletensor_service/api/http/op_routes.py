@@ -1,15 +1,16 @@
-"""`/v1/ops` and `/v1/run`."""
+"""`/v1/ops`, `/v1/run` and `/v1/programs`."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from teletensor_proto.dtypes import Scalar
 from teletensor_proto.errors import ArgumentError, TeletensorError, shown
+from teletensor_proto.objects import HostTensor
 from teletensor_proto.ops import OPS, Op
 from teletensor_proto.ops.params import REQUIRED
 
+from .. import published_programs
 from ..calls import TensorRef
 from ..program import Input, PublishedRef, Step, run_program
 from . import decoding, encoding, models, openapi
@@ -101,5 +102,44 @@ async def run_ops(request: Request, session_id: SessionId = None) -> Response:
     media_type = encoding.accepted(request, JSON, MSGPACK)
     program = await decoding.read_document(request, models.RunRequest, _program_from)
     outputs = await run_program(calls_of(request), session_id, *program, encoding.MAX_JSON_ELEMENTS)
+    return await _answer(request, outputs, media_type)
+
+
+async def _answer(request: Request, outputs: dict[str, HostTensor], media_type: str) -> Response:
     encode = encoding.json_outputs if media_type == JSON else encoding.msgpack_outputs
-    return Response(await asyncio.to_thread(encode, outputs), media_type=media_type)
+    return Response(await calls_of(request).encode(lambda: encode(outputs), *outputs.values()), media_type=media_type)
+
+
+@router.get("/programs/{name:path}", response_model=models.Program)
+async def describe_program(request: Request, name: str) -> dict[str, Any]:
+    """The inputs that a published program takes, and the names of its outputs."""
+    program = await published_programs.find(calls_of(request), name)
+    return {"signatures": [variant.signature() for variant in program.variants]}
+
+
+@router.post(
+    "/programs/{name:path}",
+    response_model=models.RunResponse,
+    responses={200: {"content": openapi.binary(MSGPACK)}},
+    openapi_extra=openapi.body(models.ProgramRequest),
+)
+async def call_program(request: Request, name: str) -> Response:
+    """Run a compiled function that has been published, with its weights. Nothing is stored."""
+    calls, media_type = calls_of(request), encoding.accepted(request, JSON, MSGPACK)
+    dtypes = (await published_programs.find(calls, name)).dtypes
+
+    def convert(document: models.ProgramRequest) -> dict[str, HostTensor]:
+        return {key: _program_input(key, value, dtypes.get(key)) for key, value in document.inputs.items()}
+
+    inputs = await decoding.read_document(request, models.ProgramRequest, convert)
+    outputs = await published_programs.call(calls, name, inputs, encoding.MAX_JSON_ELEMENTS)
+    return await _answer(request, outputs, media_type)
+
+
+def _program_input(name: str, value: Any, dtype: str | None) -> HostTensor:
+    try:
+        fields = value if isinstance(value, dict) and "real" not in value else {"data": value}
+        return decoding.values_from(decoding.validated({"dtype": dtype, **fields}, models.InlineTensor))
+    except TeletensorError as error:
+        error.location = f"input {shown(name)}"
+        raise

@@ -14,6 +14,7 @@ _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _UNROUTED_MODELS = (
     models.CreateRequest,
     models.OpRequest,
+    models.ProgramRequest,
     models.PublishRequest,
     models.RunRequest,
     models.SessionRequest,

@@ -6,12 +6,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from teletensor_proto import wire
-from teletensor_proto.errors import TooLargeError
+from teletensor_proto import websocket, wire
+from teletensor_proto.errors import MalformedError, TooLargeError
 
 from ..pulses import Replies
 from . import decoding, models, openapi
 from .dependencies import calls_of
+from .stream import SessionStream
+from .upgrades import upgrade_of
 
 router = APIRouter(prefix="/v1/sessions", tags=["sessions"])
 
@@ -43,6 +45,20 @@ async def close_session(request: Request, session_id: str) -> None:
     """End a session, drop its queued work and free its tensors."""
     calls = calls_of(request)
     calls.registry.close(calls.tenant, session_id)
+
+
+@router.get("/{session_id}/stream", include_in_schema=False)
+async def stream(request: Request, session_id: str) -> Response:
+    """The frames of `exchange` over a WebSocket, which OpenAPI cannot describe."""
+    calls, entry, headers = calls_of(request), request.state.entry, request.headers
+    session = calls.registry.find(calls.tenant, session_id)
+    upgrade, key = upgrade_of(request.scope), headers.get("sec-websocket-key")
+    if upgrade is None or not key or headers.get("sec-websocket-version") != websocket.VERSION:
+        raise MalformedError("this route takes a WebSocket; if a proxy does not pass the upgrade, POST to exchange")
+    connection = SessionStream(session, wire.PULSE_HEADER in headers, calls.registry.limits.stall_seconds)
+    await upgrade.accept(key, entry.id, connection)
+    entry.code = connection.code
+    return Response()
 
 
 @router.post(

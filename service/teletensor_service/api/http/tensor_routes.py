@@ -1,6 +1,5 @@
 """`/v1/tensors`: create, describe, read and free."""
 
-import asyncio
 import contextlib
 import logging
 import re
@@ -124,7 +123,7 @@ async def read_tensor(request: Request, tensor_id: str) -> Response:
             encoding.require_json_size(spec.shape)
             encode = encoding.json_tensor if media_type == JSON else encoding.msgpack_tensor
             values = await calls_of(request).fetch(session, snapshot, spec)
-            return Response(await asyncio.to_thread(encode, values), media_type=media_type)
+            return Response(await calls_of(request).encode(lambda: encode(values), values), media_type=media_type)
 
         chunks = await stack.enter_async_context(
             contextlib.aclosing(download(session, snapshot, spec, range(spec.size)))

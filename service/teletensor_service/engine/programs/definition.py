@@ -41,7 +41,9 @@ def parse(captured: Sequence[Any], attrs: Any, device: str, most_ops: int) -> De
             if len(captured) + len(layouts) + len(body) + len(outputs) > most_ops:
                 raise TooLargeError(f"a program has at most {most_ops:,} ops, inputs and outputs (--max-batch-ops)")
             inputs = len(captured) + len(layouts)
-            if not (_are_numbers((*captured, *outputs, *written)) and max(written, default=0) <= inputs):
+            if not all(type(each) is int for each in captured):
+                raise MalformedError("a program's operands are the ids of the tensors that it captures")
+            if not (_are_numbers((*outputs, *written)) and max(written, default=0) <= inputs):
                 raise MalformedError("a program's values are numbered from 1, and only inputs are listed as written")
             for each in body:
                 if not (wire.is_well_formed(each) and (each[0] in OPS or each[0] == wire.SNAPSHOT)):

@@ -31,8 +31,8 @@ async function ask(options) {
   }
 }
 
-function showState(state, isStale) {
-  const [tone, words] = STATES[state];
+function showState(state, isStale, warning) {
+  const [tone, words] = state === "ready" && warning ? [STATES.draining[0], warning] : STATES[state];
   const notice = isStale && latest ? `${words} The figures are from ${latest.at.toLocaleTimeString()}.` : words;
   Object.assign(byId("state"), { className: tone, textContent: state });
   Object.assign(byId("notice"), { className: tone, hidden: !notice });
@@ -61,7 +61,7 @@ async function poll() {
   // After a refusal, each further try would make the browser ask for a password.
   if (status.state !== "refused") setTimeout(poll, POLL_MS);
   if (status.devices) latest = { status, at: new Date() };
-  showState(status.state, !status.devices);
+  showState(status.state, !status.devices, status.warning);
   if (status.devices) drawPanels(status);
 }
 

@@ -1,0 +1,192 @@
+"""Where a block of code spends its time, moves its data and keeps its memory."""
+
+import collections
+import contextlib
+import json
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from teletensor_proto import wire
+from teletensor_proto.errors import StateError, TeletensorError, format_bytes
+
+from ._request import Request
+from ._session import current_queue
+from ._sites import caller_site, line_of
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+# For all devices together, so that the server's answer fits a frame.
+_MOST_EVENTS = 20_000
+_ROWS_SHOWN = 15
+_BEHIND = "the server was behind"
+
+
+def _line(site: int | None) -> str:
+    return line_of(site) or "?"
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    """The first column comes last, since it may be a long path."""
+    cells = [[*map(str, row[1:]), str(row[0])] for row in (titles, *rows[:_ROWS_SHOWN])]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield ""
+    for *figures, name in cells if rows else ():
+        yield "  ".join([*map(str.rjust, figures, widths), name])
+    if len(rows) > _ROWS_SHOWN:
+        yield f"and {len(rows) - _ROWS_SHOWN} more"
+    if not rows:
+        yield f"no {titles[0]}"
+
+
+def _by_amount(figures: dict[str, tuple[int, Any]]) -> dict[str, tuple[int, Any]]:
+    return dict(sorted(figures.items(), key=lambda item: -item[1][1]))
+
+
+class Profile:
+    """What `profile` gives. Its figures are there once the `with` block has ended, and `str` of it is the report."""
+
+    seconds: float
+    """From the start of the block until its queued work had run."""
+    ops: dict[str, tuple[int, float]]
+    """By op: how often it ran, and its seconds on the server. Fused ops share their kernel's time equally."""
+    round_trips: dict[str, tuple[int, float]]
+    """By line of code: how often it waited for an answer, and for how many seconds."""
+    live: dict[str, tuple[int, int]]
+    """By line of code: the tensors made there that are still alive, and their bytes. Views of one count once."""
+    bytes_uploaded: int
+    bytes_downloaded: int
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self.seconds, self.bytes_uploaded, self.bytes_downloaded = 0.0, 0, 0
+        self.ops, self.round_trips, self.live = {}, {}, {}
+        self._seconds_behind = 0.0
+        # By the id of the object, since the graph of gradients has twins with one tensor id.
+        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._sites: dict[int, int | None] = {}
+        self._waits: list[tuple[str, int | None, float, float, int]] = []
+        self._devices: list[dict[str, Any]] = []
+
+    def __enter__(self) -> Self:
+        queue = self._queue = current_queue()
+        if queue.profile is not None:
+            raise StateError("the session is being profiled already", "profile")
+        queue.wait(queue.submit(Request()))
+        asked = time.monotonic()
+        queue.wait(queue.submit(Request((wire.PROFILE, _MOST_EVENTS // len(queue.devices)))))
+        self._started = time.monotonic()
+        # The server's clock started about half-way.
+        self._server_started = (asked + self._started) / 2
+        self._counted, queue.profile = queue.round_trips, self
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        queue, self._queue.profile = self._queue, None
+        if kind is not None:
+            with contextlib.suppress(TeletensorError):
+                queue.submit(Request((wire.PROFILE, None)))
+            return
+        self._devices = queue.wait(queue.submit(Request((wire.PROFILE, None)))).result
+        self.seconds = time.monotonic() - self._started
+        self.ops = _summed((name, *total) for device in self._devices for name, total in device["totals"].items())
+        self.round_trips = _by_amount(self.round_trips)
+        self.live = _summed(self._live_storages())
+        if not self._quiet:
+            print(self)
+
+    def _live_storages(self) -> Iterator[tuple[str, int, int]]:
+        alive = (x for x in list(self._tensors.values()) if x.is_valid)
+        specs = dict((x._storage.first_id, x._storage.spec) if x._storage else (x._id, x._spec) for x in alive)
+        # A view of a tensor from before the block holds nothing new.
+        return ((_line(self._sites[first]), 1, spec.nbytes) for first, spec in specs.items() if first in self._sites)
+
+    def _note_new(self, tensor: "Tensor") -> None:
+        self._tensors[id(tensor)] = tensor
+        self._sites[tensor._id] = caller_site(1)
+
+    def _note_upload(self, nbytes: int) -> None:
+        self.bytes_uploaded += nbytes
+
+    def _note_answer(self, request: Request, reply: wire.Reply) -> None:
+        name = request.query[0] if request.query else None
+        self.bytes_uploaded += len(request.data) if name == wire.FILL else 0
+        self.bytes_downloaded += len(reply.data) if name in (wire.READ, wire.PEEK) else 0
+
+    def _note_wait(self, request: Request, started: float) -> None:
+        seconds, site = time.monotonic() - started, caller_site(1)
+        if request.query is None:
+            self._seconds_behind += seconds
+        else:
+            # A large transfer is many waits, and one round trip.
+            trips, self._counted = self._queue.round_trips - self._counted, self._queue.round_trips
+            count, total = self.round_trips.get(_line(site), (0, 0.0))
+            if count or trips:
+                self.round_trips[_line(site)] = count + trips, total + seconds
+        if len(self._waits) < _MOST_EVENTS:
+            name = f"wait for {request.query[0]}" if request.query else _BEHIND
+            self._waits.append((name, site, started, seconds, threading.get_native_id()))
+
+    def __str__(self) -> str:
+        busy = sum(seconds for _, seconds in self.ops.values())
+        behind = f", and held back for {self._seconds_behind * 1e3:.1f} ms because {_BEHIND}" * bool(
+            self._seconds_behind
+        )
+        ops = [
+            (name, count, f"{took * 1e3:.2f}", f"{took / (busy or 1):.0%}") for name, (count, took) in self.ops.items()
+        ]
+        waits = [(line, count, f"{took * 1e3:.2f}") for line, (count, took) in self.round_trips.items()]
+        live = [(line, count, format_bytes(nbytes)) for line, (count, nbytes) in self.live.items()]
+        return "\n".join(
+            [
+                f"{self.seconds * 1e3:.1f} ms, with {busy * 1e3:.1f} ms in ops on the server{behind}",
+                f"{format_bytes(self.bytes_uploaded)} uploaded, {format_bytes(self.bytes_downloaded)} downloaded",
+                *_table(("ops", "count", "ms", "share"), ops),
+                *_table(("round trips", "count", "ms"), waits),
+                *_table(("live tensors", "count", "memory"), live),
+            ]
+        )
+
+    def export_chrome_trace(self, path: "str | os.PathLike[str]") -> None:
+        """Write the first 20,000 ops and waits as a timeline, for Perfetto or chrome://tracing."""
+
+        def event(
+            name: str, site: int | None, start: float, seconds: float, process: int, thread: int
+        ) -> dict[str, Any]:
+            times = {"ts": (start - self._server_started) * 1e6, "dur": seconds * 1e6}
+            return {"ph": "X", "name": name, **times, "pid": process, "tid": thread, "args": {"line": _line(site)}}
+
+        names = ["client", *(device["device"] for device in self._devices)]
+        events = [
+            {"ph": "M", "name": "process_name", "pid": at, "args": {"name": name}} for at, name in enumerate(names)
+        ]
+        events += (event(*wait[:4], 0, wait[4]) for wait in self._waits)
+        for at, device in enumerate(self._devices, 1):
+            events += (
+                event(name, site, self._server_started + start, took, at, 0)
+                for name, site, start, took in device["events"]
+            )
+        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+
+def _summed(rows: Iterable[tuple[str, int, Any]]) -> dict[str, tuple[int, Any]]:
+    totals: dict[str, tuple[int, Any]] = collections.defaultdict(lambda: (0, 0))
+    for name, count, amount in rows:
+        totals[name] = totals[name][0] + count, totals[name][1] + amount
+    return _by_amount(totals)
+
+
+def profile(*, quiet: bool = False) -> Profile:
+    """A `with` block that prints time by op, bytes moved, live tensors, and the lines that waited for the server.
+
+    It covers the current session, and waits for its queued work at both ends. With `quiet` it prints nothing.
+    """
+    return Profile(quiet)

@@ -1,0 +1,161 @@
+"""Calls of compiled functions that have been published. They are data: a list of ops, and the tensors that it uses.
+
+Each calling tenant gets a session of its own for a program, so the work and the memory for it are that tenant's. It
+has the weights on loan, and ends with the publication.
+"""
+
+import asyncio
+import base64
+import contextlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from teletensor_proto import dtypes, wire
+from teletensor_proto.errors import ArgumentError, MalformedError, shown
+from teletensor_proto.files import listing
+from teletensor_proto.hostdata import cast
+from teletensor_proto.layout import Spec
+from teletensor_proto.objects import HostTensor
+from teletensor_proto.ops.manipulation import AS_STRIDED
+
+from ..engine.programs.definition import argument_spec
+from ..sessions import Session
+from ..sessions.publication import Publication
+from .calls import TensorCalls
+
+_VERSION = 1
+
+
+class Variant(NamedTuple):
+    """One recording."""
+
+    inputs: Mapping[str, Spec]
+    # After the inputs come this many numbers that make random streams.
+    seeds: int
+    # For each captured tensor: the position of the published one that it is a view of, and its layout.
+    captured: Sequence[tuple[int, dict[str, Any]]]
+    outputs: Sequence[str]
+    definition: dict[str, Any]
+
+    def signature(self) -> dict[str, Any]:
+        inputs = {name: {"shape": x.shape, "dtype": dtypes.name_of(x.dtype)} for name, x in self.inputs.items()}
+        return {"inputs": inputs, "outputs": self.outputs}
+
+
+def _variant(fields: Any) -> Variant:
+    match fields:
+        case {
+            "captured": tuple(captured),
+            "inputs": tuple(names),
+            "arguments": tuple(layouts),
+            "outputs": dict(outputs),
+        }:
+            are_named = all(type(name) is str for name in (*names, *outputs)) and len(set(names)) == len(names)
+            are_views = all(type(each) is tuple and list(map(type, each)) == [int, dict] for each in captured)
+            if are_named and are_views and len(names) <= len(layouts):
+                inputs = {name: argument_spec(layout, "") for name, layout in zip(names, layouts, strict=False)}
+                definition = {**fields, "outputs": tuple(outputs.values())}
+                return Variant(inputs, len(layouts) - len(names), captured, list(outputs), definition)
+    raise MalformedError("the published program is damaged")
+
+
+def _parsed(publication: Publication) -> list[Variant]:
+    match listing.decode(publication.encoded_listing).tree:
+        case ["dict", wire.PROGRAM_KEY, str(text), *_]:
+            with contextlib.suppress(ValueError):
+                match wire.unpack(base64.b64decode(text)):
+                    case {"version": 1, "variants": tuple(variants)}:
+                        return list(map(_variant, variants))
+            raise MalformedError(f"the published program is damaged, or of a later version than {_VERSION}")
+    raise ArgumentError(f"{shown(publication.record.name)} is a published value, and not a program")
+
+
+@dataclass
+class _Runner:
+    session: Session
+    # By the variant's position: the program's id, and the job that defines it.
+    programs: dict[int, tuple[int, "asyncio.Future[Any]"]] = field(default_factory=dict)
+
+
+class Program:
+    def __init__(self, publication: Publication, variants: Sequence[Variant]) -> None:
+        self.publication = publication
+        self.variants = variants
+        # What inputs are read as. The widest, if recordings differ.
+        specs = sorted(
+            (each for variant in variants for each in variant.inputs.items()), key=lambda each: each[1].dtype.itemsize
+        )
+        self.dtypes = {name: dtypes.name_of(spec.dtype) for name, spec in specs}
+        self._runners: dict[str, _Runner] = {}
+
+    def position_for(self, inputs: Mapping[str, HostTensor]) -> int:
+        shapes = {name: x.array.shape for name, x in inputs.items()}
+        offered = [{name: x.shape for name, x in variant.inputs.items()} for variant in self.variants]
+        if shapes not in offered:
+            some = " or ".join(map(shown, offered[:8])) + " and others" * (len(offered) > 8)
+            raise ArgumentError(f"the program takes inputs with the shapes {some}, but got {shown(shapes)}")
+        return offered.index(shapes)
+
+    async def defined(self, calls: TensorCalls, position: int) -> tuple[Session, int]:
+        name = calls.tenant.name
+        if name not in self._runners:
+            self._runners[name] = _Runner(calls.registry.catalog.new_follower(self.publication, name))
+        runner = self._runners[name]
+        if position not in runner.programs:
+            program_id = runner.session.new_tensor_id()
+            runner.programs[position] = program_id, asyncio.ensure_future(self._define(runner, position, program_id))
+        program_id, defining = runner.programs[position]
+        await asyncio.shield(defining)
+        return runner.session, program_id
+
+    async def _define(self, runner: _Runner, position: int, program_id: int) -> None:
+        session, variant, devices = runner.session, self.variants[position], self.publication.devices
+        views = tuple(session.new_tensor_id() for _ in variant.captured)
+        try:
+            with session.temporaries(*(session.new_tensor_id() for _ in views)) as wholes:
+                await self.publication.lend(session, zip(wholes, (at for at, _ in variant.captured), strict=True))
+                instructions: list[wire.Instruction] = [
+                    (AS_STRIDED.name, (view,), (whole,), layout, None)
+                    for view, whole, (_, layout) in zip(views, wholes, variant.captured, strict=True)
+                ]
+                definition = {**variant.definition, "device": devices[0] if devices else session.devices[0]}
+                await session.call([*instructions, (wire.PROGRAM, (program_id,), views, definition, None)])
+        except BaseException:
+            session.free(*views)
+            del runner.programs[position]
+            raise
+
+
+async def find(calls: TensorCalls, name: str) -> Program:
+    publication = calls.registry.catalog.find(calls.tenant, name)
+    publication.require_whole()
+    if publication.program is None:
+        variants = await calls.tenant.convert(lambda: _parsed(publication))
+        publication.program = publication.program or Program(publication, variants)
+    # It may have been swapped meanwhile.
+    return publication.program if publication.is_alive else await find(calls, name)
+
+
+async def call(
+    calls: TensorCalls, name: str, inputs: Mapping[str, HostTensor], most_elements: int
+) -> dict[str, HostTensor]:
+    program = await find(calls, name)
+    position = program.position_for(inputs)
+    variant, publication = program.variants[position], program.publication
+    with publication.in_use():
+        session, program_id = await program.defined(calls, position)
+        arguments, outputs = ([session.new_tensor_id() for _ in each] for each in (variant.inputs, variant.outputs))
+        with session.temporaries(*arguments, *outputs):
+            for tensor_id, (key, spec) in zip(arguments, variant.inputs.items(), strict=True):
+                dtypes.ANY.require(inputs[key].dtype)
+                dtypes.require_cast(inputs[key].dtype, spec.dtype)
+                values = HostTensor(cast(inputs[key].array, spec.dtype), spec.dtype)
+                await calls.store(
+                    session, tensor_id, values, publication.devices[0] if publication.devices else session.devices[0]
+                )
+            seeds = [(secrets.randbits(64),) for _ in range(variant.seeds)]
+            instruction = (wire.CALL, tuple(outputs), (program_id, *arguments, *seeds), None, None)
+            outcome = await session.call([instruction], (wire.DESCRIBE, tuple(outputs)))
+            return await calls.fetch_all(session, variant.outputs, outcome, most_elements)

@@ -1,0 +1,28 @@
+"""What a session's ops took, while its client has asked for a profile."""
+
+import time
+from typing import Any
+
+from .marks import Origin
+
+_MOST_EVENTS = 20_000
+
+
+class Timeline:
+    def __init__(self, most_events: int) -> None:
+        self._started = time.monotonic()
+        self._most_events = min(most_events, _MOST_EVENTS)
+        self._events: list[tuple[str, int | None, float, float]] = []
+        # By op: how often it ran, and its seconds.
+        self._totals: dict[str, tuple[int, float]] = {}
+
+    def count(self, op: str, times: int, seconds: float) -> None:
+        count, total = self._totals.get(op, (0, 0.0))
+        self._totals[op] = count + times, total + seconds
+
+    def note(self, origin: Origin, ended: float, seconds: float) -> None:
+        if len(self._events) < self._most_events:
+            self._events.append(((origin.op or "")[:60], origin.site, ended - seconds - self._started, seconds))
+
+    def report(self, device: str) -> dict[str, Any]:
+        return {"device": device, "totals": self._totals, "events": self._events}
