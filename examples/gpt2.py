@@ -2,21 +2,22 @@
 
     python examples/gpt2.py "The meaning of life is" --temperature 0.8
 
-The cache of keys and values and the choice of each token stay on the server, so the loop does not wait for each token.
+Each token is one call of a compiled step. The cache of keys and values and the choice of the token stay on the server,
+so the loop runs ahead of what it prints, and a slow link costs one round trip in all.
 It starts an embedded server, unless TELETENSOR_URL names another.
 """
 
 import argparse
+import collections
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
-from tqdm import tqdm
 
 import teletensor as tt
 from teletensor import nn
@@ -24,7 +25,8 @@ from teletensor.nn import functional
 
 MODEL = "distilbert/distilgpt2"
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-TOKENS_PER_READ = 8
+# The server is never idle if these take it longer than a round trip.
+TOKENS_AHEAD = 8
 # What a config may say, or leave out, for this code to be the model that it describes.
 IMPLEMENTED = {
     "activation_function": "gelu_new",
@@ -34,6 +36,16 @@ IMPLEMENTED = {
 }
 
 Config = Mapping[str, Any]
+Step = Callable[[tt.Tensor, tt.Tensor], tuple[tt.Tensor, tt.Tensor]]
+
+
+class Cache(NamedTuple):
+    """A layer's keys and values for the whole text. Its shape never changes, so one recording serves every token."""
+
+    pairs: tt.Tensor
+    # Where the new tokens go, and which places each of them may attend to.
+    positions: tt.Tensor
+    visible: tt.Tensor
 
 
 class Projection(nn.Module):
@@ -53,16 +65,16 @@ class Attention(nn.Module):
         self.c_attn = Projection(config["n_embd"], 3 * config["n_embd"])
         self.c_proj = Projection(config["n_embd"], config["n_embd"])
 
-    def forward(self, x: tt.Tensor, cache: tt.Tensor | None, start: int) -> tt.Tensor:
+    def forward(self, x: tt.Tensor, cache: Cache | None) -> tt.Tensor:
         batch, length, _ = x.shape
-        query, key, value = self.c_attn(x).reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
-        if cache is not None:
-            end = start + length
-            cache[0, :, :, start:end], cache[1, :, :, start:end] = key, value
-            key, value = cache[0, :, :, :end], cache[1, :, :, :end]
-        attended = functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=self.dropout_p if self.training else 0, is_causal=start == 0
-        )
+        parts = self.c_attn(x).reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
+        query, key, value = parts
+        if cache is None:
+            dropout_p = self.dropout_p if self.training else 0
+            attended = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p, is_causal=True)
+        else:
+            cache.pairs[:, :, :, cache.positions] = parts[1:]
+            attended = functional.scaled_dot_product_attention(query, cache.pairs[0], cache.pairs[1], cache.visible)
         mixed: tt.Tensor = self.c_proj(attended.swapaxes(1, 2).reshape(x.shape))
         return mixed
 
@@ -78,8 +90,8 @@ class Block(nn.Module):
         )
         self.drop = nn.Dropout(config["resid_pdrop"])
 
-    def forward(self, x: tt.Tensor, cache: tt.Tensor | None, start: int) -> tt.Tensor:
-        x = x + self.drop(self.attn(self.ln_1(x), cache, start))
+    def forward(self, x: tt.Tensor, cache: Cache | None) -> tt.Tensor:
+        x = x + self.drop(self.attn(self.ln_1(x), cache))
         result: tt.Tensor = x + self.drop(self.mlp(self.ln_2(x)))
         return result
 
@@ -92,11 +104,10 @@ class Transformer(nn.Module):
         self.h = nn.ModuleList(Block(config) for _ in range(config["n_layer"]))
         self.ln_f = nn.LayerNorm(config["n_embd"], config["layer_norm_epsilon"])
 
-    def forward(self, ids: tt.Tensor, caches: list[tt.Tensor] | None = None, start: int = 0) -> tt.Tensor:
-        """With `caches`, the first call takes the prompt, and each later one the single token at position `start`."""
-        x = self.drop(self.wte(ids) + self.wpe.weight[start : start + ids.shape[1]])
+    def forward(self, ids: tt.Tensor, caches: list[Cache] | None = None) -> tt.Tensor:
+        x = self.drop(self.wte(ids) + (self.wpe(caches[0].positions) if caches else self.wpe.weight[: ids.shape[1]]))
         for number, block in enumerate(self.h):
-            x = block(x, caches[number] if caches else None, start)
+            x = block(x, caches[number] if caches else None)
         normalized: tt.Tensor = self.ln_f(x)
         return normalized
 
@@ -119,17 +130,28 @@ class GPT2(nn.Module):
         """The mean cross entropy of each token but the first, given those before it."""
         return functional.cross_entropy(self(ids[:, :-1]).reshape(-1, self.config["vocab_size"]), ids[:, 1:].ravel())
 
-    @tt.no_grad()
+    def decoder(self, batch: int, capacity: int, temperature: float = 0, top_k: int = 50) -> Step:
+        """A step with a cache of its own. From tokens and their positions, it gives the next token and its position."""
+        heads, dtype = self.config["n_head"], self.transformer.wte.weight.dtype
+        shape = (2, batch, heads, capacity, self.config["n_embd"] // heads)
+        layers, places = [tt.zeros(shape, dtype=dtype) for _ in self.transformer.h], tt.arange(capacity)
+
+        @tt.no_grad()
+        def step(ids: tt.Tensor, positions: tt.Tensor) -> tuple[tt.Tensor, tt.Tensor]:
+            visible = places <= positions[:, None]
+            last = self.transformer(ids, [Cache(pairs, positions, visible) for pairs in layers])[:, -1]
+            return choose(self.head(last), temperature, top_k), positions[-1:] + 1
+
+        return step
+
     def generate(self, ids: tt.Tensor, count: int, temperature: float = 0, top_k: int = 50) -> Iterator[tt.Tensor]:
         """The next `count` tokens, each of shape (batch, 1). They are only queued: nothing here waits."""
         batch, length = ids.shape
-        heads, dtype = self.config["n_head"], self.transformer.wte.weight.dtype
-        shape = (2, batch, heads, length + count - 1, self.config["n_embd"] // heads)
-        caches, start = [tt.zeros(shape, dtype=dtype) for _ in self.transformer.h], 0
-        for _ in range(count):
-            last = self.transformer(ids, caches, start)[:, -1]
-            start += ids.shape[1]
-            ids = choose(self.head(last), temperature, top_k)
+        step = self.decoder(batch, length + count - 1, temperature, top_k)
+        compiled, positions = tt.compile(step), tt.arange(length)
+        for number in range(count):
+            # The prompt's shape comes only once, and so is not worth a recording.
+            ids, positions = (compiled if number else step)(ids, positions)
             yield ids
 
 
@@ -176,14 +198,23 @@ def at_least(least: float, below: float = math.inf) -> Callable[[str], float]:
     return number
 
 
-def read_until(tokens: Iterator[tt.Tensor], count: int, end: int | None) -> list[int]:
-    """The tokens before the first `end`, read several at a time."""
-    ids: list[int] = []
-    with tqdm(total=count, unit="token", leave=False, disable=None) as bar:
-        while end not in ids and (some := list(itertools.islice(tokens, TOKENS_PER_READ))):
-            ids += tt.concat(some, axis=1).tolist()[0]
-            bar.update(len(some))
-    return list(itertools.takewhile(lambda token: token != end, ids))
+def read_ahead(tokens: Iterator[tt.Tensor]) -> Iterator[int]:
+    """Each token as soon as it has arrived, while the server works on the next ones."""
+    ahead = collections.deque(token.prefetch() for token in itertools.islice(tokens, TOKENS_AHEAD))
+    while ahead:
+        yield int(ahead.popleft().item())
+        ahead.extend(token.prefetch() for token in itertools.islice(tokens, 1))
+
+
+def pieces_of_text(ids: Iterable[int], tokenizer: Tokenizer, end: int | None) -> Iterator[str]:
+    """The text before the first `end`. A character can take several tokens, and is held back until it is whole."""
+    held: list[int] = []
+    for token in itertools.takewhile(lambda token: token != end, ids):
+        held.append(token)
+        if not (text := tokenizer.decode(held)).endswith("\N{REPLACEMENT CHARACTER}"):
+            held.clear()
+            yield text
+    yield tokenizer.decode(held)
 
 
 def main() -> None:
@@ -222,7 +253,10 @@ def main() -> None:
         if arguments.seed is not None:
             tt.random.seed(arguments.seed)
         tokens = model.generate(tt.asarray([prompt]), arguments.tokens, arguments.temperature, arguments.top_k)
-        print(arguments.prompt + tokenizer.decode(read_until(tokens, arguments.tokens, model.config["eos_token_id"])))
+        print(arguments.prompt, end="", flush=True)
+        for piece in pieces_of_text(read_ahead(tokens), tokenizer, model.config["eos_token_id"]):
+            print(piece, end="", flush=True)
+        print()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
+import itertools
 import json
 import shutil
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import teletensor as tt
-from examples.gpt2 import MODEL, TOKENS_PER_READ, choose, load, read_until
+from examples.gpt2 import MODEL, TOKENS_AHEAD, choose, load, pieces_of_text, read_ahead
 
 PROMPT = "In a shocking finding, scientists discovered a herd of"
 
@@ -63,11 +65,27 @@ def test_samples_follow_the_tempered_softmax_of_the_top_logits(roomy_session):
     np.testing.assert_allclose(shares, np.array([4, 0, 9, 1]) / 14, atol=0.01)
 
 
-def test_generation_stops_soon_after_the_end_token_and_leaves_it_out(roomy_session):
+def test_each_token_after_the_first_ones_is_one_instruction(roomy_session, tiny_gpt2):
+    tokens = load(str(tiny_gpt2))[0].generate(tt.asarray([[1, 2, 3]]), 20)
+    next(tokens), next(tokens)
+    before = roomy_session.stats().ops
+
+    assert len(list(tokens)) == 18 == roomy_session.stats().ops - before
+
+
+def test_tokens_are_read_in_order_with_a_few_queued_ahead(roomy_session):
     tokens = (tt.asarray([[number]]) for number in range(100))
 
-    assert read_until(tokens, 100, end=3) == [0, 1, 2]
-    assert next(tokens).item() == TOKENS_PER_READ
+    assert list(itertools.islice(read_ahead(tokens), 3)) == [0, 1, 2]
+    assert list(read_ahead(tokens)) == list(range(2 + TOKENS_AHEAD, 100))
+
+
+def test_text_comes_in_whole_characters_and_stops_before_the_end_token(tiny_gpt2):
+    tokenizer = Tokenizer.from_file(str(tiny_gpt2 / "tokenizer.json"))
+    ids, (end,) = tokenizer.encode("a漢b.c").ids, tokenizer.encode(".").ids
+
+    assert list(pieces_of_text(ids, tokenizer, end)) == ["a", "漢", "b", ""]
+    assert "".join(pieces_of_text(ids[:3], tokenizer, end)) == tokenizer.decode(ids[:3])
 
 
 def test_a_seed_makes_sampling_repeatable(call, tiny_gpt2):
