@@ -21,6 +21,7 @@ PACKAGES_demo = -e ".[server,examples]"
 PACKAGES_dev = -e ".[dev]"
 PACKAGES_torch = torch==2.13.0
 PACKAGES_transformers = transformers==5.27.1
+PACKAGES_peers = distributed==2026.11.0 numba==0.68.1 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2
 PACKAGES_probes = playwright==1.66.1 schemathesis==4.32.5
 PACKAGES_cuda12 = -e ".[cuda12]"
 PACKAGES_cuda13 = -e ".[cuda13]"
@@ -40,7 +41,7 @@ help:
 	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program"
 	@echo "make test-gpu   the tests and the benchmark on a real GPU"
 	@echo "make soak       the long forms of the tests of endurance"
-	@echo "make bench      the benchmark, each figure beside its baseline"
+	@echo "make bench      the benchmark, each figure beside its baseline; it redraws docs/charts"
 	@echo "make format     format the code and sort its imports"
 	@echo "make docs       regenerate docs/reference.md"
 	@echo "make proto      regenerate the gRPC stubs"
@@ -67,7 +68,7 @@ test-gpu: $(call needs,dev)
 	$(RUN) -m pytest -m gpu $(ARGS)
 	@echo "nvidia-smi shows no GPU, so CuPy was not installed and the benchmark was not run."
 else
-test-gpu: $(call needs,dev torch transformers $(CUDA_EXTRA))
+test-gpu: $(call needs,dev torch transformers peers $(CUDA_EXTRA))
 	$(RUN) -m pytest -m gpu $(ARGS)
 	$(RUN) -m benchmarks --device cuda:0
 endif
@@ -75,7 +76,7 @@ endif
 soak: $(call needs,dev probes)
 	$(RUN) -m pytest -m soak -s --timeout 3600 $(ARGS)
 
-bench: $(call needs,dev torch transformers)
+bench: $(call needs,dev torch transformers peers)
 	$(RUN) -m benchmarks $(ARGS)
 
 format: $(call needs,dev)

@@ -1,41 +1,26 @@
-"""Run the benchmarks, and print a Markdown table."""
+"""Run the benchmarks, print a Markdown table, and on a CPU draw their figures into docs/charts."""
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
+from . import catalog, charts, models
+from .catalog import BENCHMARKS
 
-from tests.support.server import Server
-
-from . import array_api, compute, fairness, files, footprint, models, protocol
-from .measure import Bench, Benchmark, print_row
-
-BENCHMARKS: dict[str, Benchmark] = {
-    "rpc": protocol.against_rpc,
-    "fused": compute.fused_expression,
-    "matmul": compute.matmul,
-    "array-api": array_api.against_numpy,
-    "top-k": array_api.top_k_of_a_huge_table,
-    "loop": footprint.update_loop,
-    "million": footprint.million_ops,
-    "import": footprint.import_time,
-    "huge": protocol.huge_transfer,
-    "load": files.large_file,
-    "fairness": fairness.two_tenants,
-    **models.BENCHMARKS,
-}
+_WITH_RPC = {"rpc", "latency"}
 _ISOLATED = "BENCHMARK_IS_ISOLATED"
 
 
 def _move_to_own_network() -> None:
-    """PyTorch RPC listens on every interface without authentication, so it gets a network with only loopback."""
+    """PyTorch RPC and Dask run code for anyone who connects, so they get a network with only loopback."""
     enter = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     enter += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
-        sys.exit("the rpc benchmark needs `unshare` and `ip` to make a private network; name the others to run them")
+        sys.exit("rpc and latency need `unshare` and `ip` to make a private network; name the others to run them")
     environment = os.environ | {_ISOLATED: "1", "HF_HUB_OFFLINE": "1"}
     os.execvpe("unshare", [*enter, sys.executable, "-m", "benchmarks", *sys.argv[1:]], environment)
 
@@ -54,16 +39,15 @@ def main() -> None:
         except OSError as error:
             print(f"NOT RUN, for lack of the models: {', '.join(models.BENCHMARKS)} ({error})", file=sys.stderr)
             names = [name for name in names if name not in models.BENCHMARKS]
-    if "rpc" in names and _ISOLATED not in os.environ:
+    if _WITH_RPC & set(names) and _ISOLATED not in os.environ:
         _move_to_own_network()
 
-    with Server(device=arguments.device) as server:
-        device = next(line for line in server.log.splitlines() if " device " in line).partition("INFO ")[2]
-        print(f"{device}; Python {sys.version.split()[0]}, NumPy {np.__version__}\n")
-        print("| work | teletensor | baseline | ratio | target |\n|---|---|---|---|---|")
-        for name in names:
-            for row in BENCHMARKS[name](Bench(server, arguments.device)):
-                print_row(row)
+    for name in names:
+        # In a process of its own, since the threads that one peer leaves behind can slow the next severalfold.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            drawn = fresh.submit(catalog.run, name, arguments.device, name == names[0]).result()
+        if drawn and arguments.device == "cpu":
+            charts.update(name, drawn, list(BENCHMARKS))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,24 @@ from tests.support.server import Server
 
 # BLAS threads spin for a moment after a call, and would take a core from whatever is timed next.
 _SETTLE_SECONDS = 0.15
+_COMPILER_SECONDS = 3
+
+
+class Bar(NamedTuple):
+    """In the chart of ratios."""
+
+    work: str
+    baseline: str
+    times_as_fast: float
+
+
+class Point(NamedTuple):
+    """In the chart of latency."""
+
+    panel: str
+    line: str
+    round_trip_ms: int
+    slowdown: float
 
 
 class Row(NamedTuple):
@@ -19,6 +37,7 @@ class Row(NamedTuple):
     ratio: str
     target: str = ""
     met: bool | None = None
+    drawn: Bar | Point | None = None
 
 
 @dataclass
@@ -43,8 +62,35 @@ def medians(*contenders: Callable[[], object], rounds: int = 9) -> list[float]:
     return [statistics.median(own[1:]) for own in times]
 
 
+def warm_up(contender: Callable[[], object]) -> None:
+    """Run it until the server has found its graphs hot, and then leave the cores to the compiler."""
+    for _ in range(4):
+        contender()
+    time.sleep(_COMPILER_SECONDS)
+
+
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.1f} ms"
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.0f} µs"
+
+
+def compared(
+    work: str,
+    baseline: str,
+    ours: float,
+    theirs: float,
+    target: float | None = None,
+    show: Callable[[float], str] = milliseconds,
+    bar: str = "",
+) -> Row:
+    """From the seconds of both sides. The target is how many times as fast ours should be."""
+    ratio = theirs / ours
+    row = Row(work, show(ours), f"{baseline} {show(theirs)}", f"{ratio:.2f}x as fast")
+    row = row._replace(target=f"{target:g}x", met=ratio >= target) if target else row
+    return row._replace(drawn=Bar(bar, baseline, ratio)) if bar else row
 
 
 def print_row(row: Row) -> None:

@@ -1,5 +1,6 @@
-"""Real models through the server, against transformers on PyTorch in this process, eager and with the same threads.
+"""Real models through the server, against transformers on PyTorch in this process, with the same threads.
 
+The targets are against PyTorch eager. On a CPU, torch.compile and ONNX Runtime are reported beside it.
 Each benchmark first checks that both sides compute the same thing.
 """
 
@@ -8,6 +9,7 @@ import functools
 import multiprocessing
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -24,7 +26,10 @@ from tests.examples import oracles
 from tests.support.relay import Relay
 from tests.support.server import Server
 
-from .measure import Bench, Benchmark, Row, medians, milliseconds
+from . import onnx_peer
+from .link import Link
+from .measure import Bench, Benchmark, Row, compared, medians, microseconds, milliseconds, warm_up
+from .mlp import training_step
 
 MIB = 1 << 20
 LEARNING_RATE = 1e-4
@@ -32,7 +37,10 @@ LEARNING_RATE = 1e-4
 BATCH = np.random.default_rng(0).integers(50_000, size=(4, 129))
 TRAINING = "distilgpt2 AdamW step on 4 x 128 tokens"
 NEW_TOKENS = 50
+PROMPT = "In a shocking finding, scientists discovered a herd of"
+DECODING = f"{NEW_TOKENS} greedy tokens of distilgpt2"
 ADDED_SECONDS = 0.01
+FAR_SECONDS = 0.05
 
 
 @functools.cache
@@ -45,6 +53,7 @@ def download() -> None:
     """For a caller that is about to lose the network."""
     for example in (embed, gpt2, resnet):
         _folder(example)
+    onnx_peer.minilm_file()
 
 
 def _torch(device: str) -> tuple[Any, str]:
@@ -60,10 +69,21 @@ def _torch(device: str) -> tuple[Any, str]:
     return torch, device if device.startswith("cuda") and torch.cuda.is_available() else "cpu"
 
 
-def _timed(work: str, times: list[float], device: str, target: float, show: Callable[[float], str]) -> Row:
-    ours, theirs = times
-    baseline = f"PyTorch on {device} {show(theirs)}"
-    return Row(work, show(ours), baseline, f"{ours / theirs:.2f} of the time", str(target), ours <= target * theirs)
+def _rows(
+    work: str, bar: str, contenders: dict[str, Callable[[], object]], rounds: int, show: Callable[[float], str]
+) -> Iterator[Row]:
+    """Ours are named "compiled" and "eager", and the rest are baselines."""
+    times = dict(zip(contenders, medians(*contenders.values(), rounds=rounds), strict=True))
+    compiled, eager = times.pop("compiled"), times.pop("eager")
+    for name, theirs in times.items():
+        is_target = name.startswith("PyTorch")
+        if is_target:
+            yield compared(f"{work}, eager", name, eager, theirs, 1 / 1.6, show)
+        yield compared(f"{work}, compiled", name, compiled, theirs, 1 if is_target else None, show, f"{bar}, compiled")
+
+
+def _pytorch_on(device: str) -> str:
+    return "PyTorch" if device == "cpu" else f"PyTorch on {device}"
 
 
 class _Training(NamedTuple):
@@ -78,28 +98,23 @@ class _Training(NamedTuple):
         return losses
 
 
-def _training(model: Any, optimizer: Any, loss_of_batch: Callable[[], Any]) -> _Training:
-    def step() -> Any:
-        loss = loss_of_batch()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return _Training(model, step)
-
-
-def our_training() -> _Training:
+def our_training(is_compiled: bool = False) -> _Training:
     model, _ = gpt2.load(_folder(gpt2))
-    return _training(model, tt.optim.AdamW(model.parameters(), LEARNING_RATE), lambda: model.loss(tt.asarray(BATCH)))
+    optimizer = tt.optim.AdamW(model.parameters(), LEARNING_RATE)
+    step = training_step(optimizer, model.loss)
+    step = tt.compile(step) if is_compiled else step
+    return _Training(model, lambda: step(tt.asarray(BATCH)))
 
 
-def _their_training(torch: Any, device: str) -> _Training:
+def _their_training(torch: Any, device: str, is_compiled: bool = False) -> _Training:
+    """Compiled, it also has the fused optimizer."""
     from transformers import GPT2LMHeadModel
 
     model = GPT2LMHeadModel.from_pretrained(_folder(gpt2)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
-    return _training(model, optimizer, lambda: oracles.gpt2_loss(model, torch.tensor(BATCH, device=device)))
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=is_compiled or None)
+    loss = torch.compile(oracles.gpt2_loss) if is_compiled else oracles.gpt2_loss
+    step = training_step(optimizer, functools.partial(loss, model))
+    return _Training(model, lambda: step(torch.tensor(BATCH, device=device)))
 
 
 def _require_same_losses(ours: list[float], theirs: list[float]) -> None:
@@ -108,11 +123,37 @@ def _require_same_losses(ours: list[float], theirs: list[float]) -> None:
 
 def train(bench: Bench) -> Iterator[Row]:
     torch, device = _torch(bench.device)
-    with tt.connect(bench.server.grpc_url, new=True) as session:
-        ours, theirs = our_training(), _their_training(torch, device)
-        _require_same_losses(ours.warm_up(), theirs.warm_up())
-        times = medians(lambda: (ours.step(), session.sync()), lambda: theirs.step().item(), rounds=3)
-    yield _timed(TRAINING, times, device, 1.6, milliseconds)
+    with tt.connect(bench.server.http_url, new=True):
+        sides = {"compiled": our_training(True), "eager": our_training()}
+        sides[_pytorch_on(device)] = _their_training(torch, device)
+        if device == "cpu":
+            sides["torch.compile"] = _their_training(torch, device, True)
+        losses, *others = (side.warm_up() for side in sides.values())
+        for other in others:
+            _require_same_losses(losses, other)
+        contenders = {name: lambda side=side: side.step().item() for name, side in sides.items()}
+        warm_up(contenders["compiled"])
+        yield from _rows(TRAINING, "distilgpt2 training", contenders, 5, milliseconds)
+
+
+def _tokens_per_second(seconds: float) -> str:
+    return f"{NEW_TOKENS / seconds:.1f} tokens/s"
+
+
+def _generated(model: gpt2.GPT2, prompt: list[int]) -> list[int]:
+    """As the example does it: recorded anew for each text, and each token read as it comes."""
+    return list(gpt2.read_ahead(model.generate(tt.asarray([prompt]), NEW_TOKENS)))
+
+
+def _their_tokens(torch: Any, network: Any, prompt: Any) -> Any:
+    """The same bare loop: `generate` would add bookkeeping that ours does not do."""
+    ids, cache = [prompt], None
+    with torch.inference_mode():
+        for _ in range(NEW_TOKENS):
+            output = network(ids[-1], cache=cache, use_cache=True, logits_to_keep=1)
+            ids.append(output.logits.argmax(-1))
+            cache = output.past_key_values
+    return torch.cat(ids[1:], 1).tolist()[0]
 
 
 def generate(bench: Bench) -> Iterator[Row]:
@@ -120,27 +161,85 @@ def generate(bench: Bench) -> Iterator[Row]:
 
     torch, device = _torch(bench.device)
     reference = GPT2LMHeadModel.from_pretrained(_folder(gpt2)).to(device)
-    with tt.connect(bench.server.grpc_url, new=True):
+    with tt.connect(bench.server.http_url, new=True):
         model, tokenizer = gpt2.load(_folder(gpt2))
-        prompt = [tokenizer.encode("In a shocking finding, scientists discovered a herd of").ids]
+        prompt = tokenizer.encode(PROMPT).ids
+
+        def uncompiled() -> Iterator[tt.Tensor]:
+            step = model.decoder(1, len(prompt) + NEW_TOKENS - 1)
+            ids, positions = tt.asarray([prompt]), tt.arange(len(prompt))
+            for _ in range(NEW_TOKENS):
+                ids, positions = step(ids, positions)
+                yield ids
+
+        def theirs(network: Any) -> list[int]:
+            return _their_tokens(torch, network, torch.tensor([prompt], device=device))
+
+        contenders = {
+            "compiled": lambda: _generated(model, prompt),
+            "eager": lambda: list(gpt2.read_ahead(uncompiled())),
+            _pytorch_on(device): functools.partial(theirs, reference),
+        }
+        if device == "cpu":
+            contenders["torch.compile"] = functools.partial(theirs, torch.compile(reference, dynamic=True))
+            contenders["ONNX Runtime"] = functools.partial(onnx_peer.gpt2(reference), prompt, NEW_TOKENS)
+        tokens, *others = (contender() for contender in contenders.values())
+        assert all(other == tokens for other in others)
+        warm_up(contenders["compiled"])
+        yield from _rows(DECODING, "distilgpt2 decoding", contenders, 5, _tokens_per_second)
+
+
+def generate_latency(bench: Bench) -> Iterator[Row]:
+    with Link() as link, tt.connect(f"http://127.0.0.1:{link.route(bench.server.http_port)}", new=True):
+        model, tokenizer = gpt2.load(_folder(gpt2))
+        prompt = tokenizer.encode(PROMPT).ids
+
+        def generated(seconds: float) -> list[int]:
+            link.set_round_trip(seconds)
+            return _generated(model, prompt)
+
+        assert generated(FAR_SECONDS) == generated(0)
+        warm_up(lambda: generated(0))
+        far, near = medians(lambda: generated(FAR_SECONDS), lambda: generated(0), rounds=11)
+    work = f"{DECODING}, read as they come, {FAR_SECONDS * 1e3:.0f} ms added to each round trip"
+    rates = _tokens_per_second(far), f"no delay {_tokens_per_second(near)}"
+    yield Row(work, *rates, f"{far / near:.3f} of the time", "1.1", far <= 1.1 * near)
+
+
+def gpu_step(bench: Bench) -> Iterator[Row]:
+    """Decoding without the prompt and the recording, which on a GPU would be most of the time."""
+    if not bench.device.startswith("cuda"):
+        return
+    torch, device = _torch(bench.device)
+    if device == "cpu":
+        print("NOT RUN, since this PyTorch cannot use the GPU: gpu-gpt2", file=sys.stderr)
+        return
+    yield decoding_steps(bench, torch, device)
+
+
+def decoding_steps(bench: Bench, torch: Any, device: str) -> Row:
+    from transformers import GPT2LMHeadModel
+
+    reference = GPT2LMHeadModel.from_pretrained(_folder(gpt2)).to(device)
+    with tt.connect(bench.server.http_url, new=True):
+        model, tokenizer = gpt2.load(_folder(gpt2))
+        first = [tokenizer.encode(PROMPT).ids[:1]]
+        step = tt.compile(model.decoder(1, NEW_TOKENS))
 
         def ours() -> Any:
-            return tt.concat(list(model.generate(tt.asarray(prompt), NEW_TOKENS)), axis=1).tolist()
-
-        # The same bare loop: `generate` would add bookkeeping that ours does not do.
-        @torch.inference_mode()
-        def theirs() -> Any:
-            ids, cache = [torch.tensor(prompt, device=device)], None
+            ids, positions = [tt.asarray(first)], tt.arange(1)
             for _ in range(NEW_TOKENS):
-                output = reference(ids[-1], cache=cache, use_cache=True, logits_to_keep=1)
-                ids.append(output.logits.argmax(-1))
-                cache = output.past_key_values
-            return torch.cat(ids[1:], 1).tolist()
+                token, positions = step(ids[-1], positions)
+                ids.append(token)
+            return tt.concat(ids[1:], axis=1).tolist()[0]
 
-        np.testing.assert_array_equal(ours(), theirs())
-        times = medians(ours, theirs, rounds=3)
-    work = f"distilgpt2, {NEW_TOKENS} greedy tokens with a key-value cache"
-    yield _timed(work, times, device, 1.6, lambda seconds: f"{NEW_TOKENS / seconds:.1f} tokens/s")
+        def theirs() -> Any:
+            return _their_tokens(torch, reference, torch.tensor(first, device=device))
+
+        assert ours() == theirs()
+        warm_up(ours)
+        times = (seconds / NEW_TOKENS for seconds in medians(ours, theirs))
+        return compared("a compiled decoding step of distilgpt2", _pytorch_on(device), *times, 2, microseconds)
 
 
 def minilm(bench: Bench) -> Iterator[Row]:
@@ -149,31 +248,42 @@ def minilm(bench: Bench) -> Iterator[Row]:
     torch, device = _torch(bench.device)
     reference = BertModel.from_pretrained(_folder(embed), add_pooling_layer=False).to(device)
     sentences = [" ".join(embed.SENTENCES[(number + at) % 3] for at in range(1 + number % 5)) for number in range(32)]
-    with tt.connect(bench.server.grpc_url, new=True):
+    with tt.connect(bench.server.http_url, new=True):
         encoder = embed.Encoder(_folder(embed))
+        encodings = encoder.tokenizer.encode_batch(sentences)
+        ids, mask = np.array([each.ids for each in encodings]), np.array([each.attention_mask for each in encodings])
 
-        def ours() -> Any:
-            return encoder(sentences).into_data()
+        def ours(forward: Any) -> Any:
+            return forward(tt.asarray(ids), tt.asarray(mask == 1)).into_data()
 
         @torch.inference_mode()
-        def theirs() -> Any:
-            encodings = encoder.tokenizer.encode_batch(sentences)
-            ids = torch.tensor([encoding.ids for encoding in encodings], device=device)
-            mask = torch.tensor([encoding.attention_mask for encoding in encodings], device=device)
-            pooled = (reference(ids, attention_mask=mask).last_hidden_state * mask[..., None]).sum(1)
+        def theirs(network: Any) -> Any:
+            tokens, visible = torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+            pooled = (network(tokens, attention_mask=visible).last_hidden_state * visible[..., None]).sum(1)
             return torch.nn.functional.normalize(pooled).cpu().numpy()
 
-        np.testing.assert_allclose(ours(), theirs(), rtol=0, atol=1e-4)
-        times = medians(ours, theirs, rounds=15)
-    longest = max(map(len, encoder.tokenizer.encode_batch(sentences)))
-    yield _timed(f"MiniLM on 32 sentences of up to {longest} tokens", times, device, 1.6, milliseconds)
+        contenders = {
+            "compiled": functools.partial(ours, tt.compile(encoder.forward)),
+            "eager": functools.partial(ours, encoder.forward),
+            _pytorch_on(device): functools.partial(theirs, reference),
+        }
+        if device == "cpu":
+            contenders["torch.compile"] = functools.partial(theirs, torch.compile(reference))
+            contenders["ONNX Runtime"] = functools.partial(onnx_peer.minilm(), ids, mask)
+        embeddings, *others = (contender() for contender in contenders.values())
+        for other in others:
+            np.testing.assert_allclose(embeddings, other, rtol=0, atol=1e-4)
+        warm_up(contenders["compiled"])
+        yield from _rows(
+            f"MiniLM on 32 sentences of up to {ids.shape[1]} tokens", "MiniLM", contenders, 15, milliseconds
+        )
 
 
 def resnet18(bench: Bench) -> Iterator[Row]:
     torch, device = _torch(bench.device)
     reference = oracles.resnet18(_folder(resnet)).to(device)
     images = np.random.default_rng(0).standard_normal((8, 3, 224, 224), np.float32)
-    with tt.connect(bench.server.grpc_url, new=True), tt.no_grad(), torch.inference_mode():
+    with tt.connect(bench.server.http_url, new=True), tt.no_grad(), torch.inference_mode():
         model, _ = resnet.load(_folder(resnet))
 
         def ours() -> Any:
@@ -184,7 +294,7 @@ def resnet18(bench: Bench) -> Iterator[Row]:
 
         np.testing.assert_allclose(ours(), theirs(), rtol=0, atol=1e-3)
         times = medians(ours, theirs, rounds=15)
-    yield _timed("ResNet-18 on 8 images", times, device, 2.5, milliseconds)
+    yield compared("ResNet-18 on 8 images, eager", _pytorch_on(device), *times, 1 / 2.5, bar="ResNet-18, eager")
 
 
 class _Footprint(NamedTuple):
@@ -282,6 +392,8 @@ def train_latency(bench: Bench) -> Iterator[Row]:
 BENCHMARKS: dict[str, Benchmark] = {
     "train": train,
     "generate": generate,
+    "generate-latency": generate_latency,
+    "gpu-gpt2": gpu_step,
     "minilm": minilm,
     "resnet": resnet18,
     "train-memory": train_memory,

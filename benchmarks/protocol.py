@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 import teletensor as tt
 
 from .bare import Mover
-from .measure import Bench, Row, medians
+from .measure import Bar, Bench, Row, compared, medians, microseconds, warm_up
 
 CHAIN_OPS = 1000
 READS = 200
@@ -17,10 +18,14 @@ _PEERS = ("a plain socket", "Dask", "RPC")
 TRANSFER_BYTES = 256 << 20
 
 
-def chain(x: tt.Tensor, ops: int) -> np.ndarray:
+def _increments(x: Any, ops: int) -> Any:
     for _ in range(ops):
         x = x + 1
-    return x.into_data()
+    return x
+
+
+def chain(x: tt.Tensor, ops: int) -> np.ndarray:
+    return _increments(x, ops).into_data()
 
 
 def _repeated(function: Callable[[], object]) -> Callable[[], object]:
@@ -30,19 +35,36 @@ def _repeated(function: Callable[[], object]) -> Callable[[], object]:
 def _over(transport: str) -> Iterator[Row]:
     from . import torch_rpc
 
-    def row(work: str, ours: str, theirs: str, ratio: str, target: str, met: bool) -> Row:
-        return Row(f"{work}, {transport}", ours, f"RPC {theirs}", ratio, target, met)
+    def row(work: str, ours: str, theirs: str, ratio: str, target: str, met: bool, times_as_fast: float) -> Row:
+        bar = Bar(work, "PyTorch RPC", times_as_fast) if transport == "http" else None
+        return Row(f"{work}, {transport}", ours, f"RPC {theirs}", ratio, target, met, bar)
 
     small = np.zeros(16, np.float32)
     x, held = tt.asarray(small), torch_rpc.upload(small)
     assert chain(x, CHAIN_OPS).tolist() == torch_rpc.chain(held, CHAIN_OPS).tolist()
     ours, theirs = medians(lambda: chain(x, CHAIN_OPS), lambda: torch_rpc.chain(held, CHAIN_OPS), rounds=15)
     rates = (f"{CHAIN_OPS / seconds:,.0f} ops/s" for seconds in (ours, theirs))
-    yield row("1,000 dependent ops and a read", *rates, f"{theirs / ours:.1f}x the rate", "75x", theirs >= 75 * ours)
+    ratio = theirs / ours
+    yield row("1,000 dependent ops", *rates, f"{ratio:.1f}x the rate", "75x", ratio >= 75, ratio)
 
+    assert (x + 1).tolist() == torch_rpc.op_and_read(held).tolist()
     ours, theirs = medians(_repeated(lambda: (x + 1).into_data()), _repeated(lambda: torch_rpc.op_and_read(held)))
     times = (f"{seconds / READS * 1e6:.0f} µs" for seconds in (ours, theirs))
-    yield row("one op and a read", *times, f"{ours / theirs:.2f} of the time", "0.4", ours <= 0.4 * theirs)
+    yield row(
+        "one op and a read", *times, f"{ours / theirs:.2f} of the time", "0.4", ours <= 0.4 * theirs, theirs / ours
+    )
+
+
+def compiled_chain(bench: Bench) -> Iterator[Row]:
+    small = np.zeros(16, np.float32)
+    with tt.connect(bench.server.http_url, new=True):
+        x, compiled = tt.asarray(small), tt.compile(_increments)
+        contenders = (lambda: compiled(x, CHAIN_OPS).into_data(), lambda: _increments(small, CHAIN_OPS))
+        warm_up(contenders[0])
+        np.testing.assert_array_equal(*(contender() for contender in contenders))
+        ours, theirs = (seconds / READS for seconds in medians(*map(_repeated, contenders)))
+    work = "1,000 dependent ops, compiled"
+    yield compared(f"{work}, and a read", "NumPy", ours, theirs, 1, microseconds, work)
 
 
 def _transfers(bench: Bench) -> Iterator[Row]:
@@ -67,7 +89,10 @@ def _transfers(bench: Bench) -> Iterator[Row]:
                     ours, theirs = speeds[transport], speeds[name]
                     cells = (f"{ours:.2f} GB/s", f"{name} {theirs:.2f} GB/s", f"{ours / theirs:.2f}x the speed")
                     target = ("0.85x", ours >= 0.85 * theirs) if name == baseline else ()
-                    yield Row(f"{work} of 256 MiB, {transport}", *cells, *target)
+                    row = Row(f"{work} of 256 MiB, {transport}", *cells, *target)
+                    is_drawn = transport == "http" and name in _PEERS
+                    bar = Bar(f"{work} of 256 MiB", name.replace("RPC", "PyTorch RPC"), ours / theirs)
+                    yield row._replace(drawn=bar) if is_drawn else row
 
 
 @contextlib.contextmanager
