@@ -10,7 +10,7 @@ from teletensor_proto.layout import dense
 from teletensor_proto.ops import OPS
 from teletensor_service.backends.cpu import CpuBackend
 from teletensor_service.backends.cpu.elementwise import LOOPS
-from teletensor_service.backends.cpu.native import graphs
+from teletensor_service.backends.cpu.native import graphs, walk
 from teletensor_service.backends.cpu.native.codegen import C_TYPES
 from teletensor_service.backends.cpu.native.library import Call
 from teletensor_service.backends.graph import CAST, INPUT, SCALAR, Graph, Node, Reduction
@@ -120,6 +120,22 @@ def test_a_random_graph_gives_the_same_bits_on_every_path(seed, compiled, uncomp
     for path, step in enumerate(steps):
         for actual, wanted in zip(step.outputs, expected.outputs, strict=True):
             assert_identical(actual, wanted, f"path {path} of {graph}")
+
+
+@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("dtype", [dtypes.BOOL, F32, dtypes.FLOAT64], ids=str)
+def test_a_result_that_is_stored_past_the_caches_has_the_same_bits(dtype, start, compiled, uncompiled, monkeypatch):
+    monkeypatch.setattr(walk, "STREAMED_BYTES", 0)
+    nodes = [*[Node(INPUT, (), F32)] * 2, Node("tanh", (0,), F32), Node("add", (2, 1), F32), Node(CAST, (3,), dtype)]
+    graph, shape = Graph(tuple(nodes), (2, 4)), (100_003,)
+    inputs = [sample(shape, F32), np.repeat(sample(shape, F32, 1), 2)[::2]]
+    ours, theirs = ([np.ones(shape, F32), np.ones(shape[0] + 8, dtype)] for _ in range(2))
+    call = compiled.plan(graph).compiled.bind(shape, inputs, [ours[0], ours[1][start : start - 8]])
+    assert np.frombuffer(call.code, np.int64, 1) == compiled.library.symbol("streaming_walk")
+    compiled.library.run(call)
+    uncompiled.plan(graph).run(shape, inputs, [theirs[0], theirs[1][start : start - 8]], (), np.empty)
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_identical(actual, expected)
 
 
 def test_a_product_is_rounded_before_it_is_added(compiled):

@@ -13,10 +13,13 @@ from .library import Call, Library, address
 
 # How an operand moves along a row.
 DENSE, FIXED, STRIDED = "d", "f", "s"
+# A result this large would not be in cache for the next op anyway.
+STREAMED_BYTES = 32 << 20
 
 
 class Walk(NamedTuple):
     size: int
+    rank: int
     # The rank, the number of operands, the shape and the strides.
     words: bytes
     moves: str
@@ -50,13 +53,16 @@ def _walk(shape: Shape, layouts: tuple[tuple[Shape, Shape, int], ...]) -> Walk:
     )
     flat = [step for steps in strides for step in steps]
     words = [len(lengths), len(layouts), *lengths, *flat]
-    return Walk(math.prod(shape), struct.pack(f"{len(words)}q", *words), "".join(moves), min(flat) < 0)
+    packed = struct.pack(f"{len(words)}q", *words)
+    return Walk(math.prod(shape), len(lengths), packed, "".join(moves), min(flat) < 0)
 
 
 def walk_call(
     library: Library, loop: int, walk: Walk, arrays: Sequence[HostArray], context: bytes = b"", keeps: object = None
 ) -> Call:
-    addresses = struct.pack(f"{len(arrays)}P", *map(address, arrays))
-    return library.call(
-        "walk", walk.size, 1, struct.pack("P", loop) + walk.words + addresses + context, (arrays, keeps)
-    )
+    addresses = list(map(address, arrays))
+    is_long_row = arrays[-1].nbytes >= STREAMED_BYTES and walk.rank == 1 and walk.moves[-1] == DENSE
+    # A result that replaces an operand has been read already.
+    kernel = "streaming_walk" if is_long_row and addresses.count(addresses[-1]) == 1 else "walk"
+    arguments = struct.pack("P", loop) + walk.words + struct.pack(f"{len(arrays)}P", *addresses) + context
+    return library.call(kernel, walk.size, 1, arguments, (arrays, keeps))

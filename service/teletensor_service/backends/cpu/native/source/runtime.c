@@ -111,3 +111,29 @@ void walk(const void *arguments, word first, word last) {
         }
     }
 }
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+
+#define STREAMED_ELEMENTS 256
+
+/* `walk` over one row, whose last operand is a dense result too large for any cache. An ordinary store would first
+   read the memory that it replaces, so the result is made in a buffer and sent from there past the caches. */
+void streaming_walk(const void *arguments, word first, word last) {
+    const walk_arguments *a = arguments;
+    const word count = a->operands, *strides = a->rest + 1, *addresses = strides + count, size = strides[count - 1];
+    __m128i buffer[STREAMED_ELEMENTS * sizeof(double) / sizeof(__m128i)], *out;
+    char *data[count];
+    for (const word length = STREAMED_ELEMENTS; first + length <= last; first += length) {
+        for (word at = 0; at < count; at++) data[at] = (char *)addresses[at] + first * strides[at];
+        out = (__m128i *)data[count - 1], data[count - 1] = (char *)buffer;
+        if ((uintptr_t)out % sizeof *out) break;
+        a->row(addresses + count, data, &length, strides, 0);
+        for (word at = 0; at < length * size / sizeof *out; at++) _mm_stream_si128(out + at, buffer[at]);
+    }
+    _mm_sfence();
+    if (first < last) walk(arguments, first, last);
+}
+#else
+void streaming_walk(const void *arguments, word first, word last) { walk(arguments, first, last); }
+#endif

@@ -32,11 +32,13 @@ INLINE void store_part(float *out, word count, vec x) { _mm512_mask_storeu_ps(ou
 #else
 #if LANES == 8
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 #else
 INLINE vec mul_add(vec a, vec b, vec c) { return a * b + c; }
-#endif
 INLINE vec larger(vec a, vec b) { return pick(a > b, a, b); }
 INLINE vec smaller(vec a, vec b) { return pick(a < b, a, b); }
+#endif
 INLINE float lane_sum(vec x) {
     float total = 0;
     for (int lane = 0; lane < LANES / 2; lane++) total += x[lane] + x[lane + LANES / 2];
