@@ -129,6 +129,9 @@ from ._reduction import all, any, argmax, argmin, cumulative_prod, cumulative_su
 from ._scaler import GradScaler
 from ._session import Published, Session, SessionStats, connect, connect_async, devices
 from ._sets import isin, unique_all, unique_counts, unique_inverse, unique_values
+from ._sharded.collective import all_reduce
+from ._sharded.moving import shard
+from ._sharded.tensor import ShardedTensor
 from ._sorting import argsort, searchsorted, sort, topk
 from ._statistics import count_nonzero, diff, logsumexp, normalize_sum, std, var
 from ._storage import as_strided, shares_memory
@@ -183,6 +186,7 @@ __all__ = [
     "Published",
     "Session",
     "SessionStats",
+    "ShardedTensor",
     "TeletensorError",
     "Tensor",
     "__array_api_version__",
@@ -193,6 +197,7 @@ __all__ = [
     "add",
     "affine",
     "all",
+    "all_reduce",
     "any",
     "arange",
     "argmax",
@@ -347,6 +352,7 @@ __all__ = [
     "searchsorted",
     "set_default_dtype",
     "set_printoptions",
+    "shard",
     "shares_memory",
     "sign",
     "signbit",

@@ -5,7 +5,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from teletensor_proto.errors import TeletensorError
 from teletensor_proto.layout import Shape, normalize_axes
@@ -15,6 +15,7 @@ from ._advice import refuse_foreign_keywords
 from ._creation import tensors_from
 from ._dispatch import place_of
 from ._session import pinned_place
+from ._sharded.hooks import NeedsGatherError, are_several
 from ._tensor import Tensor
 
 Arguments = ParamSpec("Arguments")
@@ -35,7 +36,8 @@ def composite(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     """Make a composition behave like one op.
 
     Its errors carry its name, what it creates goes beside its operands, and arrays or lists that are given
-    for its leading `Tensor` parameters, or its optional ones, are uploaded.
+    for its leading `Tensor` parameters, or its optional ones, are uploaded. A call with a sharded tensor or a list of
+    devices fails on the way in, and is handed to `_sharded`.
     """
     parameters = inspect.signature(function).parameters.values()
     names = [each.name for each in itertools.takewhile(lambda each: each.annotation is Tensor, parameters)]
@@ -70,10 +72,14 @@ def composite(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
             # One with a site was found by the server, in an op that its message should go on naming.
             if error.site is None:
                 error.op = function.__name__
-            raise
+            if not (isinstance(error, NeedsGatherError) or are_several(kwargs.get("device"))):
+                raise
         except TypeError:
             refuse_foreign_keywords(function, kwargs)
             raise
+        from ._sharded import composites
+
+        return cast(Result, composites.call(composed, args, kwargs))
 
     return composed
 

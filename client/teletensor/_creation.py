@@ -1,7 +1,7 @@
 """Functions that make a tensor from host data or from numbers."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from teletensor_proto.ops import Op, creation, elementwise, manipulation, params
 from . import _dispatch, _dtypes, _host_values, _storage, _tensor, _transfer
 from ._dtypes import DTypeLike
 from ._session import Place, current_place
+from ._sharded.hooks import are_several, creator, require_whole
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -39,6 +40,7 @@ def tensor_from(data: Any, dtype: DType | None, place: Place | None, floats: DTy
 
 def tensors_from(values: Sequence[Any], others: Sequence[Any] = ()) -> list["Tensor"]:
     """Operands beside one another. Like a Python float, a list of them is not rounded to meet a float64 tensor."""
+    require_whole(values)
     everything = (*values, *others)
     precisions = (dtypes.real_dtype(each.dtype) for each in everything if isinstance(each, _tensor.Tensor))
     floats = dtypes.FLOAT64 if dtypes.FLOAT64 in precisions else None
@@ -50,6 +52,7 @@ def as_leaf(new: "Tensor", requires_grad: bool) -> "Tensor":
     return new.requires_grad_() if requires_grad else new
 
 
+@creator
 def asarray(
     obj: Any,
     /,
@@ -63,9 +66,14 @@ def asarray(
 
     An array keeps its dtype. Python integers become int64, and floats the default dtype. The data may change
     once this returns. A tensor is returned as it is, unless `copy=True` or its dtype or device differs.
+    Here and in every creation function, a list as `device` gives a `ShardedTensor` that is split along axis 0.
     """
     try:
         wanted = None if dtype is None else _dtypes.resolve(dtype)
+        if device is not None and are_several(device):
+            from ._sharded import creation as sharded
+
+            return cast("Tensor", sharded.asarray(obj, wanted, device, copy, requires_grad))
         is_tensor = isinstance(obj, _tensor.Tensor)
         if copy is False and not (
             is_tensor and (wanted is None or wanted == obj.dtype) and obj._place.on(device) == obj._place
@@ -82,6 +90,7 @@ def asarray(
     return as_leaf(tensor, requires_grad)
 
 
+@creator
 def from_data(
     buffer: Any,
     /,
@@ -98,7 +107,8 @@ def from_data(
     bytes must reach as far as it does.
     """
     try:
-        place = current_place().on(device)
+        require_whole((buffer,))
+        place = current_place().on(None if are_several(device) else device)
         stored = spec = dense(params.integers(shape), _dtypes.resolve_for_bytes(dtype, "from_data"), place.device)
         dtypes.ANY.require(spec.dtype)
         _host_values.require_unmasked(buffer)
@@ -112,6 +122,10 @@ def from_data(
             stored = dense((spec.extent,), spec.dtype, spec.device)
             raw = raw[: stored.nbytes]
         hostdata.require_byte_count(raw.size, stored)
+        if are_several(device):
+            steps = [stride * spec.dtype.itemsize for stride in spec.strides]
+            array = np.ndarray(spec.shape, spec.dtype, raw, 0, steps if spec.size else None)
+            return asarray(array, device=device, requires_grad=requires_grad)
     except TeletensorError as error:
         error.op = "from_data"
         raise
@@ -128,12 +142,17 @@ def _create(
     op: Op, *operands: Any, dtype: DTypeLike, device: str | None, requires_grad: bool, **attrs: Any
 ) -> "Tensor":
     if device is not None:
+        if are_several(device):
+            from ._sharded import creation as sharded
+
+            return cast("Tensor", sharded.create(op, operands, _dtypes.resolve(dtype), device, requires_grad, attrs))
         place = _dispatch.place_of(operands).on(device)
         attrs["device"] = place.device
         operands = tuple(x if type(x) in dtypes.SCALAR_KINDS else asarray(x, device=device) for x in operands)
     return as_leaf(_dispatch.apply(op, *operands, dtype=_dtypes.resolve(dtype), **attrs), requires_grad)
 
 
+@creator
 def empty(
     shape: int | Sequence[int],
     *,
@@ -147,6 +166,7 @@ def empty(
     )
 
 
+@creator
 def zeros(
     shape: int | Sequence[int],
     *,
@@ -160,6 +180,7 @@ def zeros(
     )
 
 
+@creator
 def ones(
     shape: int | Sequence[int],
     *,
@@ -173,6 +194,7 @@ def ones(
     )
 
 
+@creator
 def full(
     shape: int | Sequence[int],
     fill_value: "Scalar | str | bytes | Tensor",
@@ -187,6 +209,7 @@ def full(
     return _create(creation.FULL, fill_value, shape=shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
+@creator
 def arange(
     start: float,
     /,

@@ -1,6 +1,6 @@
 """The one way from a public function to the queue: check the call, make its result, queue the op."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ._autograd import history
 from ._autograd.tape import protect
 from ._queue import OpQueue
 from ._session import Place, current_place, current_queue
+from ._sharded.hooks import NeedsGatherError, require_whole
 from ._sites import caller_site
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ def apply(op: Op, *operands: Any, **attrs: Any) -> "Tensor":
     """Queue an op that has one result."""
     if _modes.in_use:
         operands = _autocast.operands_for(op, operands)
-    queue, call, references, operands = _prepare(op, operands, attrs)
+    try:
+        queue, call, references, operands = _prepare(op, operands, attrs)
+    except NeedsGatherError:  # unlike a test, this costs ordinary tensors nothing
+        from ._sharded import ops
+
+        return cast("Tensor", ops.apply(op, operands, attrs))
     # Made before the op is queued, so that an interrupt in between leaks nothing on the server.
     result = _tensor.new_tensor(queue, call.outputs[0])
     if call.effect is _VIEW:
@@ -59,11 +65,13 @@ def apply_many(op: Op, *operands: Any, **attrs: Any) -> list["Tensor"]:
 def apply_write(op: Op, *operands: Any, **attrs: Any) -> None:
     """Queue an op that changes its first operand, or those that the op says."""
     queue, call, references, operands = _prepare(op, operands, attrs)
-    for at in op.written(len(operands)):
-        announce_write(op.name, operands[at])
+    targets = [operands[at] for at in op.written(len(operands))]
+    for target in targets:
+        announce_write(op.name, target)
     if _modes.in_use:
         history.before_write(op, call, operands)
     queue.push(((op.name, (), references, call.attrs, caller_site(2)),), 1 + call.work * queue.cost_per_work)
+    _storage.discard_prefetched(targets)
 
 
 def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
@@ -89,6 +97,7 @@ def apply_in_place(op: Op, target: "Tensor", *operands: Any) -> None:
     compute = (op.name, (temporary,), references, call.attrs, site)
     assign = (ASSIGN.name, (), (target._id, temporary), None, site)
     queue.push((compute, assign, temporary), 2 + work * queue.cost_per_work)
+    _storage.discard_prefetched((target,))
 
 
 def _is_opened(value: Any) -> bool:
@@ -186,6 +195,7 @@ def place_of(values: tuple[Any, ...]) -> Place:
 
 def _uploaded(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """Arrays and lists become tensors beside the other operands. A NumPy scalar keeps its dtype."""
+    require_whole(operands, op.name)
     tensors = list({(x._queue, x.dtype): x for x in operands if isinstance(x, _tensor.Tensor)}.values())
 
     def convert(operand: Any) -> Any:

@@ -10,7 +10,7 @@ from teletensor_proto.errors import DTypeError, FileError, TeletensorError, show
 
 from . import _dtypes
 from ._dtypes import DTypeLike
-from ._session import current_place
+from ._sharded.hooks import Devices
 from ._tensor import Tensor
 
 _LONGEST_PATH = 4096
@@ -45,20 +45,21 @@ def save(path: str | os.PathLike[str], tensors: Tensor | Mapping[Any, Any]) -> N
         raise
 
 
-def load(path: str | os.PathLike[str], device: str | None = None, dtype: DTypeLike | None = None) -> Any:
+def load(path: str | os.PathLike[str], device: str | Devices | None = None, dtype: DTypeLike | None = None) -> Any:
     """The tensor, or the dict of tensors, in a safetensors, NumPy, PyTorch or tch-rs file, or in a model's folder.
 
     The format is told by content, and nothing in a file is ever run. A PyTorch checkpoint keeps its nesting and its
     plain values. A path that starts with `server:` is in the server's `--data-dir`.
 
     A floating-point `dtype` converts the floating-point tensors and leaves the others, such as position ids. Any
-    other `dtype` converts all.
+    other `dtype` converts all. With a list as `device`, each tensor is a `ShardedTensor` that is split along axis 0,
+    and one that is 0-d goes to the first device.
     """
     from . import _loading
 
     try:
         target = None if dtype is None else _dtypes.resolve(dtype)
-        return _loading.load(*_where(path), current_place().on(device), target)
+        return _loading.load(*_where(path), device, target)
     except TeletensorError as error:
         error.op = error.op or "load"
         raise

@@ -11,6 +11,7 @@ from teletensor_proto.layout import Shape
 from teletensor_proto.objects import HostTensor
 
 from . import _tensor
+from ._sharded.hooks import require_whole
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -49,6 +50,7 @@ def require_unmasked(data: Any) -> None:
 
 
 def _holds_arrays(data: Any) -> bool:
+    require_whole((data,))
     require_unmasked(data)
     if isinstance(data, _tensor.Tensor):
         raise HoldsTensorError(data)
@@ -90,6 +92,7 @@ def convert(data: Any, wanted: DType | None, default_float: DType) -> HostTensor
             pass
         is_plain = not _holds_arrays(data)
     else:
+        require_whole((data,))
         require_unmasked(data)
         is_plain = objects.dtype_of(data) is not None
     if is_plain:  # NumPy would drop the zeros at the end of a string

@@ -13,6 +13,7 @@ from teletensor_proto.layout import MAX_RANK
 from . import _dtypes
 from ._dtypes import DTypeLike
 from ._session import current_place, current_queue
+from ._sharded.hooks import Sharded
 from ._tensor import Tensor
 
 DTypeKind: TypeAlias = "DType | str | tuple[DType | str, ...]"
@@ -47,7 +48,8 @@ class IntegerInfo:
 
 
 def _dtype_of(value: Any) -> DType:
-    return _dtypes.resolve(value.dtype if isinstance(value, Tensor | np.ndarray | np.generic) else value)
+    has_dtype = isinstance(value, Tensor | Sharded | np.ndarray | np.generic)
+    return _dtypes.resolve(value.dtype if has_dtype else value)
 
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:

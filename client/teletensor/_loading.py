@@ -5,6 +5,7 @@ before its bytes move, and after an error or Ctrl-C it can free all that there i
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,10 @@ from teletensor_proto.ops.objects import UNPACK
 from . import _dispatch, _storage, _transfer
 from ._progress import progress
 from ._request import Request
-from ._session import Place
+from ._session import Place, current_place
+from ._sharded import loading as sharded
+from ._sharded.hooks import Devices
+from ._sharded.partition import places_of
 from ._tensor import Tensor
 
 # Up to this size a tensor rides in a batch with others, and so does not take a place in the window of requests.
@@ -43,10 +47,18 @@ def _final_dtype(entry: Entry, wanted: DType | None) -> DType:
 
 
 class _Load:
-    def __init__(self, place: Place, entries: Sequence[Entry], dtype: DType | None) -> None:
-        self._place = place
-        self._entries = entries
-        self._dtypes = [_final_dtype(entry, dtype) for entry in entries]
+    """With a list of places, each of the file's entries is loaded as its parts, which count as entries here."""
+
+    def __init__(self, where: Place | list[Place], entries: Sequence[Entry], dtype: DType | None) -> None:
+        self._where, self._wholes = where, entries
+        self._queue = (where if isinstance(where, Place) else where[0]).queue
+        parts = [[(entry, where)] if isinstance(where, Place) else sharded.parts_of(entry, where) for entry in entries]
+        ends = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
+        # The positions of the parts of each of the file's entries.
+        self._groups = [range(start, stop) for start, stop in ends]
+        self._entries = [entry for group in parts for entry, _ in group]
+        self._places = [place for group in parts for _, place in group]
+        self._dtypes = [_final_dtype(entry, dtype) for entry in self._entries]
         # By the entry's position: first its upload, and in the end its tensor.
         self.tensors: dict[int, Tensor] = {}
 
@@ -63,15 +75,16 @@ class _Load:
         entry = self._entries[at]
         is_final = entry.strides is None and not dtypes.is_object(entry.dtype)
         shape = entry.shape if is_final else (entry.nbytes // entry.carrier.itemsize,)
-        self.tensors[at] = _transfer.begin_upload(self._place, shape, self._upload_dtype(at), data)
+        self.tensors[at] = _transfer.begin_upload(self._places[at], shape, self._upload_dtype(at), data)
 
     def _reserve(self, positions: Sequence[int]) -> Iterator[Request]:
-        """The largest upload goes last, so if any finds no room then it finds none, and an empty fill tells."""
+        """A device's largest upload goes last, so if any there finds no room then it does too; an empty fill tells."""
         by_size = sorted(positions, key=self._upload_bytes)
         for at in by_size:
             self._begin(at)
-        if by_size and self._upload_bytes(by_size[-1]):
-            yield Request((wire.FILL, self.tensors[by_size[-1]]._id))
+        for largest in {self._places[at]: at for at in by_size}.values():
+            if self._upload_bytes(largest):
+                yield Request((wire.FILL, self.tensors[largest]._id))
 
     def _replace(self, at: int, successor: Tensor) -> None:
         self.tensors[at], used = successor, self.tensors[at]
@@ -89,7 +102,11 @@ class _Load:
         if self.tensors[at].dtype != self._dtypes[at]:
             self._replace(at, _dispatch.apply(ASTYPE, self.tensors[at], dtype=self._dtypes[at]))
 
-    def from_here(self, stored: Sequence[Stored], advance: Callable[[int], None]) -> None:
+    def from_here(self, wholes: Sequence[Stored], advance: Callable[[int], None]) -> None:
+        stored: list[Stored] = []
+        for whole, group in zip(wholes, self._groups, strict=True):
+            stored += [whole] if len(group) == 1 else sharded.cut(whole, [self._entries[at] for at in group])
+
         def chunks(at: int) -> Iterator[wire.Bytes]:
             for chunk in stored[at].chunks_as(self._upload_dtype(at)):
                 yield chunk
@@ -107,22 +124,41 @@ class _Load:
             yield from _transfer.describe_requests(self.tensors.values())
 
         hostdata.keep_chunks_mapped()
-        _transfer.perform(self._place.queue, requests())
+        _transfer.perform(self._queue, requests())
 
     def from_the_server(self, path: str, digest: bytes) -> None:
         positions = range(len(self._entries))
 
+        def upload(group: range) -> tuple[Any, str]:
+            first = self.tensors[group[0]]
+            parts = first._id if len(group) == 1 else [(self.tensors[at]._id, self.tensors[at].size) for at in group]
+            return parts, dtypes.name_of(first.dtype)
+
         def requests() -> Iterator[Request]:
             yield from self._reserve(positions)
-            uploads = [(self.tensors[at]._id, dtypes.name_of(self.tensors[at].dtype)) for at in positions]
-            yield Request((wire.LOAD_FILE, path, digest, uploads))
+            yield Request((wire.LOAD_FILE, path, digest, list(map(upload, self._groups))))
 
-        _transfer.perform(self._place.queue, requests())
+        _transfer.perform(self._queue, requests())
         filled = [tensor._id for tensor in self.tensors.values()]
         for at in positions:
             self._finish(at)
         if filled != [tensor._id for tensor in self.tensors.values()]:
-            _transfer.perform(self._place.queue, _transfer.describe_requests(self.tensors.values()))
+            _transfer.perform(self._queue, _transfer.describe_requests(self.tensors.values()))
+
+    def results(self) -> list[Any]:
+        """A tensor, or a sharded one, for each of the file's entries."""
+        if isinstance(self._where, Place):
+            return [self.tensors[at] for at in range(len(self._entries))]
+        results = []
+        moved: list[Tensor] = []
+        for entry, group in zip(self._wholes, self._groups, strict=True):
+            result = sharded.joined(entry, [self.tensors[at] for at in group], self._where)
+            results.append(result)
+            if not isinstance(result, Tensor) and result.shards[0] is not self.tensors[group[0]]:
+                moved += result.shards
+                self.tensors.update(enumerate(result.shards, len(self.tensors)))
+        _transfer.confirm(moved)
+        return results
 
     @property
     def nbytes(self) -> int:
@@ -145,17 +181,20 @@ class _Load:
             raise
 
 
-def load(path: str, on_server: bool, place: Place, dtype: DType | None) -> Any:
+def load(path: str, on_server: bool, device: str | Devices | None, dtype: DType | None) -> Any:
+    place = current_place()
+    where = places_of(device, place) if isinstance(device, list | tuple) else place.on(device)
     if on_server:
         (reply,) = _transfer.replies(place.queue, [Request((wire.LIST_FILE, path))])
         tree, entries = listing.decode(reply.data)
-        work = _Load(place, entries, dtype)
+        work = _Load(where, entries, dtype)
         with work.all_or_none(wire.SERVER_PATH + path):
             work.from_the_server(path, reply.result)
-    else:
-        with files.reading(files.Disk(), path) as contents:
-            tree, entries = listing.of(contents)
-            work = _Load(place, entries, dtype)
-            with work.all_or_none(path), progress(path, work.nbytes) as advance:
-                work.from_here(contents.tensors, advance)
-    return assembled(tree, [work.tensors[at] for at in range(len(entries))])
+            return assembled(tree, work.results())
+    with files.reading(files.Disk(), path) as contents:
+        tree, entries = listing.of(contents)
+        work = _Load(where, entries, dtype)
+        with work.all_or_none(path), progress(path, work.nbytes) as advance:
+            work.from_here(contents.tensors, advance)
+            results = work.results()
+    return assembled(tree, results)

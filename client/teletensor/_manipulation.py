@@ -14,7 +14,10 @@ from ._composite import along, axes_of, axis_of, composite
 from ._creation import asarray
 from ._dispatch import apply
 from ._dtypes import DTypeLike
+from ._sharded.hooks import Sharded
 from ._tensor import Tensor
+
+_TENSORS = (Tensor, Sharded)
 
 
 def astype(x: Tensor, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Tensor:
@@ -25,7 +28,7 @@ def astype(x: Tensor, dtype: DTypeLike, /, *, copy: bool = True, device: str | N
     target = _dtypes.resolve(dtype)
     if device is not None and (moved := asarray(x, dtype=target, device=device)) is not x:
         return moved
-    if not copy and isinstance(x, Tensor) and x.dtype == target:
+    if not copy and isinstance(x, _TENSORS) and x.dtype == target:
         return x
     return apply(elementwise.ASTYPE, x, dtype=target)
 

@@ -15,9 +15,11 @@ from ._creation import arange, as_leaf, asarray, empty, full, ones, zeros
 from ._dtypes import DTypeLike
 from ._elementwise import floor, where
 from ._manipulation import astype, broadcast_arrays
+from ._sharded.hooks import creator
 from ._tensor import Tensor
 
 
+@creator
 @composite
 def empty_like(
     x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False
@@ -26,6 +28,7 @@ def empty_like(
     return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad)
 
 
+@creator
 @composite
 def zeros_like(
     x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False
@@ -34,6 +37,7 @@ def zeros_like(
     return zeros(x.shape, dtype=x.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad)
 
 
+@creator
 @composite
 def ones_like(
     x: Tensor, /, *, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False
@@ -42,6 +46,7 @@ def ones_like(
     return ones(x.shape, dtype=x.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad)
 
 
+@creator
 @composite
 def full_like(
     x: Tensor,
@@ -65,6 +70,7 @@ def _from_diagonal(rows: int, columns: int, k: int, device: str | None = None) -
     return arange(columns, device=device), arange(k, k + rows, device=device)[:, None]
 
 
+@creator
 @composite
 def eye(
     n_rows: int,
@@ -101,6 +107,7 @@ def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     return where(column >= diagonal, x, False)
 
 
+@creator
 @composite
 def linspace(
     start: complex,
@@ -116,6 +123,13 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`, worked out in double precision."""
     if params.integer(num) < 0:
         raise ArgumentError(f"num cannot be negative, but is {num}")
+    return as_leaf(spaced(start, stop, num, range(num), dtype, device, endpoint), requires_grad)
+
+
+def spaced(
+    start: complex, stop: complex, num: int, at: range, dtype: DTypeLike | None, device: str | None, endpoint: bool
+) -> Tensor:
+    """The values of `linspace` at some of its positions."""
     ends = [end if type(end) in dtypes.SCALAR_KINDS else asarray(end) for end in (start, stop)]
     is_complex = any(isinstance(end, complex) or getattr(end, "dtype", FLOAT64).kind == "c" for end in ends)
     target = _dtypes.resolve((complex if is_complex else float) if dtype is None else dtype)
@@ -123,10 +137,10 @@ def linspace(
     steps = max(num - 1 if endpoint else num, 1)
     overflows = not any(isinstance(end, Tensor) for end in ends) and not cmath.isfinite(stop - start)
     step = last / steps - first / steps if overflows else (last - first) / steps
-    position = arange(num)
+    position = arange(at.start, at.stop)
     values = where(position == 0, first, where(position == steps, last, position * step + first))
     values = floor(values) if dtypes.kind_of(target) is Kind.INTEGER else values
-    return as_leaf(astype(values, target, copy=False), requires_grad)
+    return astype(values, target, copy=False)
 
 
 @composite

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from teletensor_proto.errors import (
     BacklogError,
+    OutOfMemoryError,
     SessionEndedError,
     StateError,
     TeletensorError,
@@ -76,6 +77,10 @@ class ServerTerms(NamedTuple):
     max_batch_ops: int = _MOST_ENTRIES_IN_BATCH
     max_programs: int = 1
 
+    def has_devices(self, devices: Sequence[str]) -> bool:
+        """Whether it has all of an earlier session's, and the same default."""
+        return self.devices[0] == devices[0] and set(self.devices) >= set(devices)
+
 
 class OpQueue:
     def __init__(self, terms: ServerTerms, options: Options) -> None:
@@ -89,7 +94,7 @@ class OpQueue:
         self.cost_per_work = _BATCH_COST / (_BATCH_SECONDS * terms.work_per_second)
         self.ops_sent = 0
         self.round_trips = 0
-        self.errors_raised = 0
+        self.errors_raised = self.memory_errors_raised = 0
         self.end_error: dict[str, Any] | None = None
         # Called once the server has lost the session, before anybody is told.
         self.on_lost: Callable[[], None] | None = None
@@ -213,6 +218,7 @@ class OpQueue:
     def _checked(self, reply: Reply) -> Reply:
         if reply.error is not None:
             self.errors_raised += 1
+            self.memory_errors_raised += reply.error.get("code") == OutOfMemoryError.code
             raise locate(error_from_wire(reply.error))
         return reply
 
@@ -351,6 +357,8 @@ class OpQueue:
         if reply.seq == PULSE.seq:
             return
         self._unanswered_since = time.monotonic()
+        if reply.devices and len(reply.devices) > len(self.devices):
+            self.devices = tuple(reply.devices)
         error = None if reply.error is None else error_from_wire(reply.error)
         if isinstance(error, SessionEndedError | UnauthorizedError):
             self.end(error)

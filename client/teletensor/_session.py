@@ -221,7 +221,8 @@ class Session:
         with _lock:
             if self._transport is None or self._transport is transport:
                 address, options = (self._address, self._options) if self._address else _embedded_server(self._options)
-                self._transport = self._adopt(connect_transport(address, options), transport)
+                device = transport.queue.device if transport else ""
+                self._transport = self._adopt(connect_transport(address, options, device), transport)
                 if transport is not None:
                     transport.close(SessionEndedError(_CLOSED), 0)
             return self._transport.queue
@@ -229,7 +230,7 @@ class Session:
     def _adopt(self, fresh: Transport, lost: Transport | None) -> Transport:
         if lost is not None:
             fresh.queue.new_id = lost.queue.new_id
-            if self._opened and fresh.queue.devices == lost.queue.devices:
+            if self._opened and fresh.queue.terms.has_devices(lost.queue.devices):
                 from . import _sharing
 
                 tensors = (reference() for reference in self._opened.valuerefs())

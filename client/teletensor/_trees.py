@@ -7,6 +7,7 @@ import numpy as np
 from teletensor_proto.errors import DTypeError, TooLargeError, shown
 from teletensor_proto.files.entries import ALONE, NAME_WHEN_ALONE, TENSOR, Tree, require_few
 
+from ._sharded.hooks import require_whole
 from ._tensor import Tensor
 
 _DEEPEST = 32
@@ -34,6 +35,7 @@ def _tree_of(value: object, path: tuple[object, ...], tensors: dict[str, Tensor]
     if isinstance(value, np.floating | np.integer | np.bool_):
         return value.item()
     if not isinstance(value, str | int | float | None):
+        require_whole((value,))
         raise DTypeError(f"{shown(name)} is a {type(value).__name__}, and no tensor, number or string; use tt.asarray")
     return value
 
@@ -43,6 +45,7 @@ def arranged(value: object) -> tuple[Tree, dict[str, Tensor]]:
     if isinstance(value, Tensor):
         return ALONE, {NAME_WHEN_ALONE: value}
     if not isinstance(value, Mapping):
+        require_whole((value,))
         advice = "; save its state_dict()" if hasattr(value, "state_dict") else ""
         raise DTypeError(f"takes a tensor or a dict, not a {type(value).__name__}{advice}")
     tensors: dict[str, Tensor] = {}

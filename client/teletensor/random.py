@@ -33,6 +33,7 @@ from ._modes import active_tracer
 from ._numpy.arguments import leaves
 from ._queue import OpQueue
 from ._session import current_place, current_queue
+from ._sharded.hooks import creator
 from ._sorting import argsort
 from ._tensor import Tensor
 
@@ -87,6 +88,7 @@ def _on_host(value: Any) -> HostArray | None:
     return None if any(isinstance(leaf, Tensor) for leaf in leaves(value)) else np.asarray(value, np.float64)
 
 
+@creator
 @composite
 def uniform(
     low: float | Tensor = 0.0,
@@ -120,6 +122,7 @@ def uniform(
     return as_leaf(values if ordered is True else where(ordered, values, math.nan), requires_grad)
 
 
+@creator
 @composite
 def normal(
     loc: float | Tensor = 0.0,
@@ -142,6 +145,7 @@ def normal(
     return as_leaf(values.astype(target, copy=False), requires_grad)
 
 
+@creator
 @composite
 def integers(
     low: int,

@@ -11,10 +11,16 @@ def canonical(name: str) -> str:
     return name if ":" in name else f"{name}:0"
 
 
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
 def find_device(name: object, devices: Sequence[str]) -> str:
-    """The one of a server's devices that a user means."""
+    """The one of a session's devices that a user means. A backend's name alone is the first device of that kind."""
     if isinstance(name, str):
+        if name in devices:
+            return name
         for device in devices:
-            if name == device or canonical(name) == canonical(device):
+            if name.strip().lower() in (kind_of(device), canonical(device)):
                 return device
     raise ArgumentError(f"there is no device {shown(name)}; the server has {', '.join(devices)}")

@@ -171,6 +171,12 @@ class VersionError(TeletensorError, ConnectionError):
     code = "version_mismatch"
 
 
+class DeviceLostError(TeletensorError, ConnectionError):
+    """The worker that held a tensor has died. The session goes on."""
+
+    code = "device_lost"
+
+
 class SessionEndedError(TeletensorError, ConnectionError):
     code = "session_ended"
 

@@ -88,6 +88,8 @@ class Reply(NamedTuple):
     error: dict[str, Any] | None = None
     result: Any = None
     data: Bytes = b""
+    # The session's devices, if some have joined since the client was last told.
+    devices: Sequence[str] | None = None
 
 
 PULSE = Reply(0)
@@ -141,7 +143,10 @@ def unpack(data: Bytes) -> Any:
 
 
 def encode(message: Batch | Reply) -> Frame:
-    header = msgpack.packb(message[:-1])
+    if isinstance(message, Batch):
+        header = msgpack.packb(message[:4])
+    else:
+        header = msgpack.packb((*message[:3], message.devices) if message.devices else message[:3])
     return _LENGTHS.pack(len(header), len(message.data)) + header, message.data
 
 
@@ -152,19 +157,20 @@ def _frame_length(start: Bytes | bytearray) -> int:
     return length
 
 
-def _decode(frame: memoryview, fields: int) -> tuple[Any, ...]:
+def _decode(frame: memoryview, fields: int) -> tuple[tuple[Any, ...], memoryview]:
+    """Its header, to which later versions may append fields, and its data."""
     if len(frame) < _LENGTHS.size or _frame_length(frame) != len(frame):
         raise MalformedError("a frame's length is not the one that it states")
     end = _LENGTHS.size + _LENGTHS.unpack_from(frame)[0]
     header = unpack(frame[_LENGTHS.size : end])
     if type(header) is not tuple or len(header) < fields:
         raise MalformedError(f"a frame's header is an array of {fields} fields, not {shown(header)}")
-    # Later versions may append fields.
-    return (*header[:fields], frame[end:])
+    return header, frame[end:]
 
 
 def decode_batch(frame: memoryview) -> Batch:
-    batch = Batch(*_decode(frame, 4))
+    header, data = _decode(frame, 4)
+    batch = Batch(header[0], header[1], header[2], header[3], data)
     if not (
         type(batch.seq) is type(batch.ack) is int
         and type(batch.instructions) is tuple
@@ -175,7 +181,8 @@ def decode_batch(frame: memoryview) -> Batch:
 
 
 def decode_reply(frame: memoryview) -> Reply:
-    return Reply(*_decode(frame, 3))
+    header, data = _decode(frame, 3)
+    return Reply(header[0], header[1], header[2], data, *header[3:4])
 
 
 class FrameSplitter:

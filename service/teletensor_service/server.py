@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import gc
 import ipaddress
 import logging
 import signal
 import socket
 import ssl
-import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,18 +14,17 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from teletensor_proto.hostdata import keep_chunks_mapped
-
 from .api.grpc_service import GrpcServer
 from .api.http import create_app
 from .api.http.browsers import BrowserGuard
 from .api.http.upgrades import Upgrade
 from .api.service import Service
-from .engine import Engine
+from .backends import DeviceError
 from .limits import Limits
-from .sessions import Registry, Status, Tenants
+from .sessions import Fleet, Registry, Status, Tenants
 from .sessions.folders import Folders
 from .tls import Tls
+from .tuning import tune_interpreter
 
 log = logging.getLogger(__name__)
 
@@ -81,15 +78,6 @@ def _address(listener: socket.socket, port: int | None = None) -> str:
     return f"{f'[{host}]' if ':' in host else host}:{own_port if port is None else port}"
 
 
-def _tune_interpreter() -> None:
-    # Decoded batches are many short-lived tuples without cycles, and collecting among them finds nothing.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    # The event loop should not wait the default 5 ms for the GIL behind a busy engine.
-    sys.setswitchinterval(0.001)
-    keep_chunks_mapped()
-
-
 def _browser_guard(settings: Settings, is_private: bool) -> BrowserGuard:
     """A server that anybody may use, or that only this machine can reach, is just what a web page would go for."""
     checks_host = is_private or bool(settings.allowed_hosts)
@@ -121,7 +109,7 @@ async def _until(condition: Callable[[], object], every: float) -> None:
         await asyncio.sleep(every)
 
 
-async def serve(engines: Sequence[Engine], settings: Settings, announce: Callable[[str, str], None]) -> bool:
+async def serve(fleet: Fleet, settings: Settings, announce: Callable[[str, str], None]) -> bool:
     """Serve until SIGTERM or SIGINT, or give False once a device has failed.
 
     `announce` gets the HTTP and the gRPC address once both are ready.
@@ -133,7 +121,7 @@ async def serve(engines: Sequence[Engine], settings: Settings, announce: Callabl
 
     tenants, tls = settings.tenants, settings.tls
     registry = Registry(
-        engines, tenants, settings.limits, settings.lease_seconds, settings.keep_seconds, settings.folders
+        fleet, tenants, settings.limits, settings.lease_seconds, settings.keep_seconds, settings.folders
     )
     service = Service(registry, Status(registry))
     with _listen(settings.host, settings.http_port, "--http-port") as listener:
@@ -156,6 +144,7 @@ async def serve(engines: Sequence[Engine], settings: Settings, announce: Callabl
         http = asyncio.create_task(http_server.serve([listener]))
 
         async def start_and_watch() -> None:
+            await fleet.start()
             await registry.catalog.restore()
             for owner in {each.record.owner for each in registry.catalog.everything()}:
                 if not tenants.has_token(owner):
@@ -163,10 +152,10 @@ async def serve(engines: Sequence[Engine], settings: Settings, announce: Callabl
                         "values are persisted for a tenant that has no token", extra={"fields": {"tenant": owner}}
                     )
             await grpc_server.set_ready(registry.state == "ready")
-            _tune_interpreter()
+            tune_interpreter()
             s = "s" if tls else ""
             announce(f"http{s}://{_address(listener)}", f"grpc{s}://{_address(listener, grpc_port)}")
-            await asyncio.gather(registry.watch(), service.status.record())
+            await asyncio.gather(registry.watch(), service.status.record(), fleet.watch())
 
         chores = asyncio.create_task(start_and_watch())
         failure = asyncio.create_task(_until(lambda: registry.state == "failed", 0.1))
@@ -185,12 +174,15 @@ async def serve(engines: Sequence[Engine], settings: Settings, announce: Callabl
             _until(lambda: registry.quiet_seconds() > _QUIET_SECONDS, 0.02), settings.grace_seconds
         )
 
-        for engine in engines:
-            if engine.fault:
-                log.error("%s cannot be used any more, so the server ends: %s", engine.device, engine.fault)
+        for device, fault in fleet.faults().items():
+            log.error("%s cannot be used any more, so the server ends: %s", device, fault)
         healthy = registry.state != "failed"
         if chores.done():
-            log.error("unexpected error", exc_info=chores.exception())
+            error = chores.exception()
+            if isinstance(error, DeviceError):
+                log.error("%s", error)
+            else:
+                log.error("unexpected error", exc_info=error)
             healthy = False
         chores.cancel()
         failure.cancel()

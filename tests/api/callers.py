@@ -184,7 +184,7 @@ class GrpcCaller(Caller):
         except grpc.RpcError as error:
             raise _refusal_from(error) from None
 
-    def call(self, name, **fields):
+    def call(self, name, /, **fields):
         request = getattr(pb, f"{name}Request", pb.SessionRequest)(**fields)
         return self.invoke(getattr(self.stub, name), request)
 

@@ -20,6 +20,7 @@ from teletensor_service.limits import Limits
 from teletensor_service.sessions import LeasedSession, Tenant
 from teletensor_service.sessions import data_dir as confinement
 from teletensor_service.sessions.catalog import Catalog
+from teletensor_service.sessions.fleet import Fleet
 from tests.files.support import assert_holds
 from tests.support.relay import Relay
 from tests.support.server import SERVE, Server, clean_environment, eventually
@@ -194,7 +195,8 @@ def test_a_slow_disk_keeps_the_session_busy_and_a_batch_that_is_sent_again_runs_
 
     async def scenario(engine):
         catalog, replies = Catalog(None, None, 0), asyncio.Queue()
-        session = LeasedSession("slow", Tenant("lab", False), [engine], Limits(), catalog, SlowDisk(tmp_path))
+        tenant = Tenant("lab", False)
+        session = LeasedSession("slow", tenant, Fleet([engine]), "cpu", Limits(), catalog, SlowDisk(tmp_path))
         slow = wire.Batch(1, 0, (), (wire.LIST_FILE, "x.npy"))
         for batch in (slow, slow, wire.Batch(2, 0, (), (wire.SYNC,))):
             session.receive(batch, replies.put_nowait)

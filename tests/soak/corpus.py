@@ -101,7 +101,7 @@ def _replay(session):
 
     @tt.compile
     def step(x, labels):
-        loss = tt.nn.functional.cross_entropy(layer(x + tt.random.normal((4, 3))), labels)
+        loss = tt.nn.functional.cross_entropy(layer(x + tt.random.normal(size=(4, 3))), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -28,7 +28,7 @@ def _quiet_about_forks() -> Iterator[None]:
             del os.environ[_FORK_SETTING]
 
 
-def connect_transport(address: Address, options: Options) -> Transport:
+def connect_transport(address: Address, options: Options, device: str) -> Transport:
     """Open a session on the server. Its queue is served once the transport is started."""
     transport: Transport
     if address.scheme.startswith("grpc"):
@@ -40,5 +40,6 @@ def connect_transport(address: Address, options: Options) -> Transport:
         from ._websocket import WebSocketTransport
 
         transport = WebSocketTransport(address, options)
+    transport.wanted_device = device
     transport.open()
     return transport

@@ -40,6 +40,8 @@ class Transport(abc.ABC):
 
     def __init__(self, address: Address, options: Options) -> None:
         self.session_id = ""
+        # That of the session which this one follows, so that a cluster keeps a program where it was.
+        self.wanted_device = ""
         self._address = address
         self._options = options
         self._headers = {} if options.token is None else {"authorization": f"Bearer {options.token}"}
@@ -121,8 +123,8 @@ class Transport(abc.ABC):
     def successor(self) -> Self:
         """A transport to the same server, with a queue that takes ops at once. Its threads open the session."""
         fresh = type(self)(self._address, self._options)
-        fresh._terms = self._terms
-        fresh.queue = OpQueue(self._terms, self._options)
+        fresh._terms, fresh.wanted_device = self._terms._replace(devices=self.queue.devices), self.queue.device
+        fresh.queue = OpQueue(fresh._terms, self._options)
         fresh.queue.disconnected(self._unreachable("it has ended the session, and not yet opened a new one").message)
         return fresh
 
@@ -156,10 +158,8 @@ class Transport(abc.ABC):
                 return
             expected = self._terms
             self._open()
-            if (list(self._terms.devices), self._terms.max_batch_ops) != (
-                list(expected.devices),
-                expected.max_batch_ops,
-            ):
+            self.queue.devices = tuple(self._terms.devices)
+            if not self._terms.has_devices(expected.devices) or self._terms.max_batch_ops != expected.max_batch_ops:
                 self.queue.end(ServerRestartedError("the server has restarted with other devices or limits"))
             if self.queue.end_error is not None:
                 self._close_session(CONNECT_SECONDS)

@@ -81,7 +81,7 @@ class GrpcTransport(Transport):
             raise self._unreachable(error) from None
 
     def _open_session(self) -> Mapping[str, Any]:
-        request = pb.OpenSessionRequest(protocol_version=wire.PROTOCOL_VERSION)
+        request = pb.OpenSessionRequest(protocol_version=wire.PROTOCOL_VERSION, device=self.wanted_device)
         self._replace_channel()
         session = pb.Session.FromString(self._call("OpenSession", request, CONNECT_SECONDS))
         return {field.name: value for field, value in session.ListFields()}

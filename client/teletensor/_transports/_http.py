@@ -115,7 +115,8 @@ class HttpTransport(Transport):
         return {}
 
     def _open_session(self) -> Mapping[str, Any]:
-        session = self._call("POST", "", CONNECT_SECONDS, json={"protocol_version": wire.PROTOCOL_VERSION})
+        request = {"protocol_version": wire.PROTOCOL_VERSION, "device": self.wanted_device or None}
+        session = self._call("POST", "", CONNECT_SECONDS, json=request)
         if "protocol_version" not in session:
             raise self._unreachable("something else answered")
         return session

@@ -155,10 +155,12 @@ class CallProgramResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Mapping[str, ReadResponse]] = ...) -> None: ...
 
 class OpenSessionRequest(_message.Message):
-    __slots__ = ("protocol_version",)
+    __slots__ = ("protocol_version", "device")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
-    def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
+    device: str
+    def __init__(self, protocol_version: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
 
 class SessionRequest(_message.Message):
     __slots__ = ("id",)

@@ -44,6 +44,7 @@ _STATUS: dict[type[TeletensorError], grpc.StatusCode] = {
     errors.VersionError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.SessionEndedError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.ServerRestartedError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.DeviceLostError: grpc.StatusCode.DATA_LOSS,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.InternalError: grpc.StatusCode.INTERNAL,
 }
@@ -165,7 +166,7 @@ class _TensorService:
         for name, given in request.inputs.items():
             given.dtype = given.dtype or recorded.get(name, "")
         inputs = await call.calls.tenant.convert(
-            lambda: {name: grpc_values.tensor_from(given) for name, given in request.inputs.items()},
+            lambda: {name: grpc_values.input_from(name, given) for name, given in request.inputs.items()},
             len(request.inputs) < 8 and all(map(_is_small, request.inputs.values())),
         )
         outputs = await published_programs.call(call.calls, request.name, inputs, _MAX_READ_ELEMENTS)
@@ -181,7 +182,7 @@ class _TensorService:
     async def _open_session(self, request: pb.OpenSessionRequest, call: _Call) -> pb.Session:
         if request.HasField("protocol_version"):
             wire.require_version(request.protocol_version, wire.PROTOCOL_VERSION)
-        return pb.Session(**self._registry.describe(self._registry.open(call.calls.tenant)))
+        return pb.Session(**self._registry.describe(self._registry.open(call.calls.tenant, request.device)))
 
     async def _renew_session(self, request: pb.SessionRequest, call: _Call) -> pb.Session:
         return pb.Session(**self._registry.describe(self._registry.find(call.calls.tenant, request.id)))

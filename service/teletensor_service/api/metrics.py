@@ -47,6 +47,11 @@ class _View(Collector):
             ("device_memory_pooled_bytes", "pooled_bytes", "Freed, and kept for reuse."),
         ):
             yield _family(name, meaning, "device", ((row["device"], row[field]) for row in devices))
+        usages = self._service.status.usage(self._viewer)
+        up = ((each.device, each.state == "up") for each in usages)
+        yield _family("device_up", "1 while the device's worker answers.", "device", up)
+        restarts = ((each.device, each.restarts) for each in usages)
+        yield _family("device_restarts_total", "Times that its worker has died.", "device", restarts)
 
     def _tenants(self) -> Iterator[Metric]:
         registry, status = self._service.registry, self._service.status

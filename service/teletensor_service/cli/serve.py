@@ -1,6 +1,7 @@
 """`teletensor serve`."""
 
 import asyncio
+import importlib.util
 import json
 import logging
 import os
@@ -19,7 +20,7 @@ from ..backends import Backend, DeviceError, open_backends
 from ..engine import Engine
 from ..limits import Limits
 from ..server import CLOSING_SECONDS, BindError, Settings, serve
-from ..sessions import Tenants
+from ..sessions import Fleet, Tenants
 from ..sessions.folders import FolderError, Folders
 from ..tls import Tls, TlsError
 from .options import fail, finite, folder, option, parse_size
@@ -46,6 +47,26 @@ def _share_of_memory(backend: Backend, backends: list[Backend]) -> int:
     """CPU devices all draw on the one memory of the machine."""
     on_cpu = [each for each in backends if each.device.partition(":")[0] == "cpu"]
     return backend.default_memory_limit() // (len(on_cpu) if backend in on_cpu else 1)
+
+
+def _local_fleet(device: str, threads: int | None, memory_limit: int | None, limits: Limits) -> Fleet:
+    backends = open_backends(device, threads)
+    engines = [Engine(backend, memory_limit or _share_of_memory(backend, backends), limits) for backend in backends]
+    for backend, engine in zip(backends, engines, strict=True):
+        log.info(
+            "device %s (%s), memory limit %s", backend.device, backend.description, format_bytes(engine.memory_limit)
+        )
+    return Fleet(engines)
+
+
+def _cluster(
+    address: str, cpu_workers: int | None, threads: int | None, memory_limit: int | None, limits: Limits
+) -> Fleet:
+    if importlib.util.find_spec("ray") is None:
+        raise DeviceError('--ray needs Ray. In the teletensor source folder, run: pip install ".[ray]"')
+    from ..cluster import join
+
+    return join(address, cpu_workers, threads, memory_limit, limits)
 
 
 def _exit_with_parent() -> None:
@@ -106,6 +127,13 @@ def serve_command(
     tls_key: Annotated[Path | None, _access("tls-key", "Its PEM private key.", metavar="FILE")] = None,
     tls_client_ca: Annotated[
         Path | None, _access("tls-client-ca", "Require a client certificate that this has signed.", metavar="FILE")
+    ] = None,
+    ray: Annotated[
+        str | None,
+        option("ray", "Compute on the GPUs of a Ray cluster: local, or its address.", "Cluster", metavar="ADDRESS"),
+    ] = None,
+    ray_cpu_workers: Annotated[
+        int | None, option("ray-cpu-workers", "CPU devices in that cluster.", "Cluster", min=0, max=9999)
     ] = None,
     max_request_bytes: Annotated[
         int,
@@ -179,14 +207,14 @@ def serve_command(
             tls=_checked_tls(tls_cert, tls_key, tls_client_ca),
             limits=limits,
         )
-        backends = open_backends(device, threads)
+        if ray is None and ray_cpu_workers is not None:
+            raise DeviceError("--ray-cpu-workers needs --ray")
+        if ray is None:
+            fleet = _local_fleet(device, threads, memory_limit, limits)
+        else:
+            fleet = _cluster(ray, ray_cpu_workers, threads, memory_limit, limits)
     except (DeviceError, FolderError, TlsError, token_file.TokenFileError) as error:
         refuse(error)
-    engines = [Engine(backend, memory_limit or _share_of_memory(backend, backends), limits) for backend in backends]
-    for backend, engine in zip(backends, engines, strict=True):
-        log.info(
-            "device %s (%s), memory limit %s", backend.device, backend.description, format_bytes(engine.memory_limit)
-        )
 
     new_loop = asyncio.new_event_loop
     if sys.platform != "win32":
@@ -195,10 +223,11 @@ def serve_command(
         new_loop = uvloop.new_event_loop
     with asyncio.Runner(loop_factory=new_loop) as runner:
         try:
-            healthy = runner.run(serve(engines, settings, announce))
+            healthy = runner.run(serve(fleet, settings, announce))
         except BindError as error:
+            fleet.stop(CLOSING_SECONDS)
             refuse(error)
-        if not (healthy and all(engine.stop(CLOSING_SECONDS) for engine in engines)):
+        if not (fleet.stop(CLOSING_SECONDS) and healthy):
             # The interpreter cannot shut down safely beneath a running kernel, nor free what a failed device holds.
             logging.shutdown()
             os._exit(0 if healthy else _DEVICE_FAILED)

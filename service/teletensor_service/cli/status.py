@@ -140,7 +140,8 @@ def _table(words: str, numbers: str, rows: Sequence[Sequence[str]], when_empty: 
 
 def _device_row(row: dict[str, Any]) -> Sequence[str]:
     sizes = (format_bytes(row[field]) for field in ("bytes_in_use", "memory_limit", "peak_bytes"))
-    return row["device"], _bar(row["bytes_in_use"], row["memory_limit"]), *sizes, f"{row['handles']:,}"
+    memory = _bar(row["bytes_in_use"], row["memory_limit"]) if row["state"] == "up" else row["state"]
+    return row["device"], memory, *sizes, f"{row['handles']:,}"
 
 
 def _tenant_row(row: dict[str, Any], all_seconds: float) -> Sequence[str]:

@@ -222,9 +222,10 @@ class Engine:
                 self._sessions[message.session] = _Session(ProgramInterpreter(table, self._plans, self._tables))
             case Mark() if message.session in self._sessions:
                 error = error_from_wire(message.error)
-                self._sessions[message.session].interpreter.mark(
-                    message.tensor_id, Failure(error, Origin(error.op, error.site))
-                )
+                failure, session = Failure(error, Origin(error.op, error.site)), self._sessions[message.session]
+                for tensor_id in message.tensor_ids:
+                    session.interpreter.mark(tensor_id, failure)
+                session.count_handles()
             case Lapse(lapsed=True) if message.session in self._sessions:
                 self._lapsed[message.session] = callback
             case Lapse():

@@ -48,10 +48,10 @@ class Job(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A new tensor that holds an error from another device. The session must have no job queued."""
+    """New tensors that hold an error from elsewhere. The session must have no job queued."""
 
     session: str
-    tensor_id: int
+    tensor_ids: Sequence[int]
     error: dict[str, Any]
 
 

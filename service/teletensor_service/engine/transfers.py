@@ -93,6 +93,7 @@ def borrow(table: HandleTable, loan: Loan, tables: Mapping[str, HandleTable]) ->
     if loan.session not in tables:
         raise ArgumentError("the session that held the tensor has ended")
     source = tables[loan.session].find(loan.tensor_id)
+    inherited_checks([source])
     handle = Handle(table.share(source), source.spec)
     handle.storage.read_only = not loan.keeps
     buffer = handle.buffer

@@ -29,3 +29,7 @@ class DeviceUsage(NamedTuple):
     tenants: dict[str, TenantUsage]
     # By session id: its bytes and its handles.
     sessions: dict[str, tuple[int, int]]
+    # Of a worker in a cluster. Its state is "up", "restarting" or "down".
+    state: str = "up"
+    restarts: int = 0
+    node: str | None = None

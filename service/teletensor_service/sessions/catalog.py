@@ -49,7 +49,7 @@ Arrangement: TypeAlias = Callable[[], tuple[Tree, Sequence[str]]]
 
 
 class Catalog:
-    def __init__(self, new_holder: Callable[[str], Session], store: Store | None, most_names: int) -> None:
+    def __init__(self, new_holder: Callable[[str, str | None], Session], store: Store | None, most_names: int) -> None:
         self.restored = store is None
         # Changes that have begun and not ended.
         self.changes: set[asyncio.Task[Any]] = set()
@@ -63,13 +63,13 @@ class Catalog:
         # Who is creating a value that others wait for: a session, and its number for the call.
         self._claims: dict[_Key, tuple[Session, int]] = {}
 
-    def _new_holder(self, owner: str) -> Session:
-        self._holders.add(holder := self._make_holder(owner))
+    def _new_holder(self, owner: str, device: str | None = None) -> Session:
+        self._holders.add(holder := self._make_holder(owner, device))
         return holder
 
     def new_follower(self, publication: Publication, tenant: str) -> Session:
         """A session that ends with a publication."""
-        publication.followers.append(session := self._new_holder(tenant))
+        publication.followers.append(session := self._new_holder(tenant, next(iter(publication.devices), None)))
         return session
 
     def close(self, reason: TeletensorError) -> None:
@@ -171,8 +171,10 @@ class Catalog:
                 await self._store.save(publication, contents)
             elif self._store and old and old.record.persist:
                 await self._store.remove(record)
-            self._withdraw(old)
+            self._withdraw(self._of(record.owner).get(record.name))
             self._enter(publication)
+            for device in list(publication.holder.router.losses) if publication.holder.router else ():
+                self._recover(publication, device)
 
     def _enter(self, publication: Publication) -> None:
         record = publication.record
@@ -181,7 +183,7 @@ class Catalog:
             self._shared.setdefault(record.name, publication)
 
     def _withdraw(self, publication: Publication | None) -> None:
-        if publication is not None:
+        if publication and self._owned[publication.record.owner].get(publication.record.name) is publication:
             del self._owned[publication.record.owner][publication.record.name]
             if self._shared.get(publication.record.name) is publication:
                 del self._shared[publication.record.name]
@@ -214,6 +216,39 @@ class Catalog:
                 log.error("%s", error, extra={"fields": {"tenant": stored.record.owner}})
             self._enter(publication)
         self.restored = True
+
+    def recover(self, device: str, error: dict[str, Any]) -> None:
+        """A device has lost its tensors. Values that were persisted come back, and the others lose their names."""
+        for publication in self.everything():
+            self._recover(publication, device)
+
+    def _recover(self, publication: Publication, device: str) -> None:
+        publication.replicas.forget(device)
+        lost = {at for at, spec in enumerate(publication.specs) if spec.device == device}
+        if lost or any(each.devices[0] == device for each in publication.followers):
+            publication.end_programs()
+        publication.lost |= lost
+        if publication.lost and publication.record.persist:
+            publication.error = None
+            publication.reloading = publication.reloading or asyncio.create_task(self._reload(publication))
+        elif lost:
+            fields = {"tenant": publication.record.owner, "name": publication.record.name, "device": device}
+            log.warning("a published value was lost with its worker", extra={"fields": fields})
+            self._withdraw(publication)
+
+    async def _reload(self, publication: Publication) -> None:
+        record = publication.record
+        try:
+            async with self._turn(record.owner, record.name):
+                if self._store and self._owned[record.owner].get(record.name) is publication:
+                    await self._store.reload(publication)
+        except Exception as cause:
+            error = explained(cause)
+            error.message = f"{shown(record.name)} could not be loaded after its worker died: {error.message}"
+            error.op, publication.error = None, error_to_wire(error)
+            log.error("%s", error, extra={"fields": {"tenant": record.owner}})
+        finally:
+            publication.reloading = None
 
 
 async def _take(publication: Publication, source: Session, rows: Sequence[Any], arrangement: Arrangement) -> Listing:

@@ -9,6 +9,7 @@ import asyncio
 import collections
 import concurrent.futures
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from teletensor_proto import dtypes, files, wire
 from teletensor_proto.errors import (
@@ -20,8 +21,9 @@ from teletensor_proto.errors import (
     error_to_wire,
     shown,
 )
-from teletensor_proto.files import Entry, listing
+from teletensor_proto.files import Entry, Stored, listing
 from teletensor_proto.files.entries import ALONE, dense_entry, require_tree
+from teletensor_proto.files.streams import Cutter
 from teletensor_proto.layout import Spec, dense
 
 from ..engine import Outcome, explained
@@ -29,6 +31,21 @@ from .data_dir import DataDir
 from .session import Session
 
 _CALLS_AHEAD = 4
+
+
+def _fills_in_parts(
+    tensor: Stored, parts: Sequence[Any], dtype: dtypes.DType
+) -> Iterator[tuple[wire.Query, wire.Bytes]]:
+    """Each upload gets the next so many elements of the entry's run."""
+    if not all(type(part) is tuple and list(map(type, part)) == [int, int] and part[1] >= 0 for part in parts):
+        raise MalformedError(f"the parts of an upload are [[id, elements], ...], not {shown(parts)}")
+    entry = tensor.entry
+    if sum(count for _, count in parts) * entry.carrier.itemsize != entry.nbytes:
+        raise ArgumentError(f"the parts {shown(parts)} do not add up to the entry {shown(entry.name)}")
+    stream = Cutter(tensor.chunks_as(dtype))
+    for tensor_id, count in parts:
+        yield from (((wire.FILL, tensor_id), piece) for piece in stream.pieces(count * dtype.itemsize))
+    stream.finish()
 
 
 class FileQueries:
@@ -100,6 +117,8 @@ class FileQueries:
                         case (int(tensor_id), str(dtype)) if dtype in dtypes.NAMES:
                             chunks = tensor.chunks_as(dtypes.as_dtype(dtype))
                             yield from (((wire.FILL, tensor_id), chunk) for chunk in chunks)
+                        case (tuple(parts), str(dtype)) if dtype in dtypes.NAMES:
+                            yield from _fills_in_parts(tensor, parts, dtypes.as_dtype(dtype))
                         case _:
                             raise MalformedError(f"an upload to fill is [id, numeric dtype], not {shown(upload)}")
 

@@ -3,18 +3,19 @@
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 
 from teletensor_proto import wire
 from teletensor_proto.errors import TeletensorError, TooLargeError, error_from_wire, error_to_wire
 from teletensor_proto.wire import Batch, Reply
 
-from ..engine import Engine, Job, Lapse, Outcome, explained
+from ..engine import Job, Lapse, Outcome, explained
 from ..limits import Limits
 from . import sharing
 from .catalog import Catalog
 from .data_dir import DataDir
 from .files import FileQueries
+from .fleet import Fleet
 from .sequencer import Deliver, Sequencer
 from .session import Session
 from .tenants import Tenant
@@ -28,18 +29,21 @@ class LeasedSession(Session):
         self,
         session_id: str,
         tenant: Tenant,
-        engines: Sequence[Engine],
+        fleet: Fleet,
+        default_device: str,
         limits: Limits,
         catalog: Catalog,
         data_dir: DataDir | None,
     ) -> None:
-        super().__init__(session_id, tenant, engines)
+        super().__init__(session_id, tenant, fleet, default_device)
         self.opened_at = self.worked_at = time.monotonic()
         self.silent_seconds = 0.0
         self.lapsed = False
         self.bytes_received = 0
         # The last batch that brought or fetched much data.
         self._bulk_seq = 0
+        # How many devices the client knows of, once it has acknowledged this batch.
+        self._told = len(self.devices), 0
         self._limits = limits
         self._catalog = catalog
         self._sequencer = Sequencer()
@@ -128,4 +132,7 @@ class LeasedSession(Session):
             self._bulk_seq = max(self._bulk_seq, seq)
         if is_work:
             self.worked_at = time.monotonic()
-        self._sequencer.complete(Reply(seq, *outcome))
+        if self._told[0] < len(self.fleet.engines):
+            self._told = len(self.fleet.engines), seq
+        devices = self.devices if self._sequencer.acknowledged < self._told[1] else None
+        self._sequencer.complete(Reply(seq, *outcome, devices))

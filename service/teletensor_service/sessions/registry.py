@@ -12,7 +12,7 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,9 +29,10 @@ from teletensor_proto.errors import (
 )
 from teletensor_proto.wire import PROTOCOL_VERSION
 
-from ..engine import Engine, Terms
+from ..engine import Terms
 from ..limits import Limits
 from .catalog import Catalog
+from .fleet import AnyEngine, Fleet
 from .folders import Folders
 from .leased import LeasedSession
 from .session import Session
@@ -43,6 +44,12 @@ log = logging.getLogger(__name__)
 _SESSION_ID = re.compile(r"(?P<epoch>[0-9a-f]{12})-(?:(?P<leased>[0-9a-f]{24})|0|[0-9a-f]{12})")
 _TENSOR_ID = re.compile(rf"(?P<session>{_SESSION_ID.pattern})-(?P<picker>[sc])(?P<number>[1-9][0-9]{{0,17}})")
 _ENDINGS_REMEMBERED = 4096
+_WHY_NOT_READY = {
+    "failed": "has a device that has failed",
+    "draining": "is shutting down",
+    "waiting": "is waiting for a worker",
+    "starting": "is still loading its persisted values",
+}
 
 
 @dataclass
@@ -60,7 +67,7 @@ class Registry:
 
     def __init__(
         self,
-        engines: Sequence[Engine],
+        fleet: Fleet,
         tenants: Tenants,
         limits: Limits,
         lease_seconds: float,
@@ -68,7 +75,7 @@ class Registry:
         folders: Folders | None = None,
     ) -> None:
         self.epoch = secrets.token_hex(6)
-        self.engines = engines
+        self.fleet = fleet
         self.tenants = tenants
         self.limits = limits
         self.catalog = Catalog(self._new_holder, Store(folders) if folders else None, limits.published)
@@ -80,26 +87,47 @@ class Registry:
         self._folders = folders
         self._by_tenant: collections.defaultdict[Tenant, _Sessions] = collections.defaultdict(_Sessions)
         tenants.on_terms, tenants.on_revoked = self._send_terms, self._revoke
-        for tenant in tenants.by_name.values():
-            self._send_terms(tenant)
+        fleet.on_joined = self._introduce_tenants
+        fleet.loss_listeners.add(self.catalog.recover)
+        for engine in self.engines:
+            self._introduce_tenants(engine)
+
+    @property
+    def engines(self) -> Collection[AnyEngine]:
+        return self.fleet.engines.values()
 
     @property
     def state(self) -> str:
-        if not all(engine.alive for engine in self.engines):
+        if self.fleet.faults():
             return "failed"
-        return "draining" if self.draining else "ready" if self.catalog.restored else "starting"
+        if self.draining:
+            return "draining"
+        if not any(map(self.fleet.is_usable, self.fleet.engines)):
+            return "waiting"
+        return "ready" if self.catalog.restored else "starting"
 
     def require_ready(self) -> None:
         if (state := self.state) != "ready":
-            causes = {"failed": "has a device that has failed", "draining": "is shutting down"}
-            raise UnavailableError(f"the server {causes.get(state, 'is still loading its persisted values')}")
+            raise UnavailableError(f"the server {_WHY_NOT_READY[state]}")
+
+    def _introduce_tenants(self, engine: AnyEngine) -> None:
+        for tenant in self.tenants.by_name.values():
+            engine.send(Terms(tenant.name, tenant.quota, tenant.weight))
 
     def _send_terms(self, tenant: Tenant) -> None:
         for engine in self.engines:
             engine.send(Terms(tenant.name, tenant.quota, tenant.weight))
 
-    def _new_holder(self, owner: str) -> Session:
-        return Session(f"published-{secrets.token_hex(12)}", self.tenants.named(owner), self.engines)
+    def _default_device(self, wanted: str | None = None) -> str:
+        if wanted and self.fleet.is_usable(wanted):
+            return wanted
+        if not self.fleet.engines:
+            raise UnavailableError(f"the server {_WHY_NOT_READY['waiting']}")
+        return self.fleet.least_loaded(collections.Counter(each.devices[0] for each in self.leased()))
+
+    def _new_holder(self, owner: str, device: str | None = None) -> Session:
+        name = f"published-{secrets.token_hex(12)}"
+        return Session(name, self.tenants.named(owner), self.fleet, self._default_device(device))
 
     def leased(self) -> Iterator[LeasedSession]:
         for sessions in self._by_tenant.values():
@@ -109,10 +137,12 @@ class Registry:
         sessions = self._by_tenant[tenant]
         if sessions.loose is None:
             name = secrets.token_hex(6) if tenant.confined else "0"
-            sessions.loose = Session(f"{self.epoch}-{name}", tenant, self.engines)
+            sessions.loose = Session(f"{self.epoch}-{name}", tenant, self.fleet, self._default_device())
+        elif not self.fleet.is_usable(sessions.loose.devices[0]):
+            sessions.loose.change_default(self._default_device())
         return sessions.loose
 
-    def open(self, tenant: Tenant) -> LeasedSession:
+    def open(self, tenant: Tenant, device: str | None = None) -> LeasedSession:
         self.require_ready()
         leased = self._by_tenant[tenant].leased
         if len(leased) >= self.limits.sessions:
@@ -126,7 +156,7 @@ class Registry:
             self._folders.of(tenant) if self._folders else None,
         )
         session = leased[session_id] = LeasedSession(
-            session_id, tenant, self.engines, self.limits, self.catalog, data_dir
+            session_id, tenant, self.fleet, self._default_device(device), self.limits, self.catalog, data_dir
         )
         log.info("session opened", extra={"fields": {"tenant": tenant.name, "session": session_id}})
         return session

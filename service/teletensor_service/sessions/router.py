@@ -4,159 +4,160 @@ Invariants:
 - Jobs are taken in order, and each engine runs its share in order. Work on different devices overlaps.
 - A move between devices, a strict job and a query over several devices park the session until they are done. They
   never hold up an engine, and nothing can change a tensor while it is being moved.
+- An engine hears of a session only once that has work for it, so the loss of a device touches no other session.
+- After such a loss, every id that was there holds the error before any later job arrives.
 """
 
 import asyncio
 import collections
-import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from teletensor_proto import dtypes, wire
-from teletensor_proto.errors import TeletensorError, TooLargeError, error_to_wire
-from teletensor_proto.hostdata import bytes_of, cast
-from teletensor_proto.layout import Spec, dense
+from teletensor_proto import wire
+from teletensor_proto.errors import DeviceLostError, TeletensorError, TooLargeError, error_from_wire, error_to_wire
 from teletensor_proto.ops.manipulation import TO_DEVICE
-from teletensor_proto.ops.objects import UNPACK
 
-from ..engine import Engine, Job, Mark, Message, Outcome, explained
-from . import bulk
-from .routes import Move, Routes, Stretch
+from ..engine import Close, Job, Mark, Message, Open, Outcome, explained
+from .fleet import Callback, Fleet
+from .moves import Device, Move
+from .routes import Routes, Stretch
 
-Callback = Callable[[Outcome], object]
-
-# Far from the ids that the session picks, which count down from -1.
-_PACKED_ID = -(1 << 62)
+# Is called when the job's turn has come, and parks the session until it has given the job.
+JobMaker: TypeAlias = Callable[[], Awaitable[Job]]
 
 
-class _Device:
-    """One engine, as one session calls it from the event loop."""
-
-    def __init__(self, session_id: str, engine: Engine) -> None:
-        self._session_id = session_id
-        self.engine = engine
-
-    def run(self, job: Job) -> "asyncio.Future[Outcome]":
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[Outcome] = loop.create_future()
-        self.engine.send(job, lambda outcome: loop.call_soon_threadsafe(bulk.settling(future), outcome))
-        return future
-
-    def call(
-        self, instructions: Sequence[wire.Instruction], query: wire.Query | None = None, data: wire.Bytes = b""
-    ) -> "asyncio.Future[Outcome]":
-        return self.run(Job(self._session_id, instructions, query, data, strict=True))
-
-    def free(self, tensor_id: int) -> None:
-        self.engine.send(Job(self._session_id, (tensor_id,)))
-
-    async def spec_of(self, tensor_id: int) -> Spec:
-        outcome = await self.run(Job(self._session_id, (), (wire.DESCRIBE, (tensor_id,)), relayed=True))
-        _, shape, dtype, device = outcome.result[0]
-        return dense(shape, dtypes.as_dtype(dtype), device)
+def _ignore(outcome: Outcome) -> None:
+    """The callback of a message whose sender does not wait."""
 
 
 class Router:
     """Used on the event loop only."""
 
-    def __init__(self, session_id: str, engines: Sequence[Engine]) -> None:
-        self._session_id = session_id
-        self._devices = {engine.device: _Device(session_id, engine) for engine in engines}
-        self._routes = Routes(list(self._devices))
-        self._jobs: collections.deque[tuple[Job, Callback]] = collections.deque()
+    def __init__(self, opening: Open, fleet: Fleet, default: str) -> None:
+        self._opened: dict[str, None] = {}
+        self.routes = Routes(fleet.engines, self._opened, default)
+        # By device, the error of the tensors that were lost there.
+        self.losses: dict[str, dict[str, Any]] = {}
+        self._opening = opening
+        self._fleet = fleet
+        self._is_closed = False
+        self._unraised_loss: dict[str, Any] | None = None
+        self._jobs: collections.deque[tuple[Job | JobMaker, Callback]] = collections.deque()
         self._worker: asyncio.Task[None] | None = None
+        fleet.loss_listeners.add(self._lose)
 
-    def send(self, message: Message, callback: Callback = lambda outcome: None) -> None:
-        if not isinstance(message, Job):
-            for device in self._devices.values():
-                device.engine.send(message, callback)
+    def send(self, message: Message | JobMaker, callback: Callback = _ignore) -> None:
+        if isinstance(message, Job) or callable(message):
+            self._jobs.append((message, callback))
+            self._worker = self._worker or asyncio.create_task(self._work())
             return
-        self._jobs.append((message, callback))
-        if self._worker is None:
-            self._worker = asyncio.create_task(self._work())
+        for name in self._opened:
+            self._fleet.engines[name].send(message, callback)
+        if isinstance(message, Close):
+            self._is_closed = True
+            self._fleet.loss_listeners.discard(self._lose)
+
+    def _device(self, name: str) -> Device:
+        engine = self._fleet.engines[name]
+
+        def send(job: Job, callback: Callback) -> None:
+            self._open(name)
+            engine.send(job, callback)
+
+        return Device(self._opening.session, send)
+
+    def _open(self, name: str) -> None:
+        if name not in self._opened and not self._is_closed:
+            self._opened[name] = None
+            self._fleet.engines[name].send(self._opening)
+
+    def _mark(self, device: str, tensor_ids: list[int], error: dict[str, Any]) -> None:
+        self._open(device)
+        self._fleet.engines[device].send(Mark(self._opening.session, tensor_ids, error))
+
+    def _lose(self, device: str, error: dict[str, Any]) -> None:
+        self._opened.pop(device, None)
+        if lost := self.routes.ids_on(device):
+            self._mark(device, lost, error)
+            self.losses[device], loans = error, self.routes.loans
+            if not all(map(loans.recipes.__contains__, lost)):
+                self._unraised_loss = error
+            if loans.recipes:
+                self._jobs.appendleft((lambda: loans.renewal(self._opening.session, lost), _ignore))
+                self._worker = self._worker or asyncio.create_task(self._work())
 
     async def _work(self) -> None:
         while self._jobs:
             job, callback = self._jobs.popleft()
             started: list[asyncio.Future[Outcome]] = []
             try:
-                await self._start(job, started)
+                await self._start(job if isinstance(job, Job) else await job(), started)
             except Exception as error:
                 started.append(asyncio.get_running_loop().create_future())
                 started[-1].set_exception(explained(error))
-            asyncio.gather(*started, return_exceptions=True).add_done_callback(_answering(callback))
+            done = started[0] if len(started) == 1 else asyncio.gather(*started, return_exceptions=True)
+            done.add_done_callback(self._answering(started, callback))
         self._worker = None
 
     async def _start(self, job: Job, started: "list[asyncio.Future[Outcome]]") -> None:
         """Queue the job's parts. Once all in `started` are done, the last has the job's outcome."""
-        for step in self._routes.steps(job.instructions, job.strict):
+        for step in self.routes.steps(job.instructions, job.strict):
             if isinstance(step, Move):
                 await self._move_or_mark(step, job.strict)
             else:
                 started.append(self._run(job, step))
                 if job.strict:
                     await started[-1]
-        parts = [] if job.query is None else self._routes.parts(job.query)
-        questions = [(self._devices[device], Job(job.session, (), query, job.data)) for device, query in parts]
+        if job.query == (wire.SYNC,) and self._unraised_loss:
+            raise error_from_wire(self._unraised_loss)
+        parts = [] if job.query is None else self.routes.parts(job.query, self._devices_to_ask)
+        questions = [(self._device(name), Job(job.session, (), query, job.data)) for name, query in parts]
         if len(questions) == 1:
             started.append(questions[0][0].run(questions[0][1]))
-            return
-        # In turn, since an error that an engine gives counts as raised, and only one can reach the client.
-        whole = Outcome()
-        for device, question in questions:
-            whole = _joined(whole, await device.run(question))
-        started.append(asyncio.get_running_loop().create_future())
-        started[-1].set_result(whole)
+        elif questions or not started:
+            # In turn, since an error that an engine gives counts as raised, and only one can reach the client.
+            whole = Outcome()
+            for device, question in questions:
+                whole = _joined(whole, await device.run(question))
+            started.append(asyncio.get_running_loop().create_future())
+            started[-1].set_result(whole)
+
+    def _devices_to_ask(self, query: wire.Query) -> list[str]:
+        """About the whole session. A profile also covers those that it has yet to use."""
+        devices = self._fleet.engines if query[0] == wire.PROFILE else self._opened
+        return list(filter(self._fleet.is_usable, devices)) or [self._fleet.least_loaded({})]
 
     def _run(self, job: Job, stretch: Stretch) -> "asyncio.Future[Outcome]":
-        return self._devices[stretch.device].run(Job(job.session, stretch.instructions, strict=job.strict))
+        return self._device(stretch.device).run(Job(job.session, stretch.instructions, strict=job.strict))
 
     async def _move_or_mark(self, move: Move, strict: bool) -> None:
-        source, target = self._devices[move.source_device], self._devices[move.target_device]
+        source, target = self._device(move.source_device), self._device(move.target_device)
         try:
+            earlier_loss = self.losses.get(move.target_device)
             spec = await source.spec_of(move.source_id)
             try:
-                await _move(move, spec, source, target)
+                if (loss := self.losses.get(move.target_device)) and loss is not earlier_loss:
+                    raise error_from_wire(loss)
+                self._open(move.target_device)
+                await self._fleet.transfer(move, spec, source, target)
             except TeletensorError as error:
                 error.op, error.site = TO_DEVICE.name, move.site
                 raise
         except TeletensorError as error:
-            with contextlib.suppress(TeletensorError):  # the session has ended
-                await target.call((move.target_id,))
+            await target.free(move.target_id)
             if strict:
                 raise
-            target.engine.send(Mark(self._session_id, move.target_id, error_to_wire(error)))
+            self._mark(move.target_device, [move.target_id], error_to_wire(error))
 
+    def _answering(self, parts: "list[asyncio.Future[Outcome]]", callback: Callback) -> Callable[[object], None]:
+        def answer(done: object) -> None:
+            if not any(part.cancelled() for part in parts):
+                error = next(filter(None, [part.exception() for part in parts]), None)
+                if isinstance(error, DeviceLostError):
+                    self._unraised_loss = None
+                callback(parts[-1].result() if error is None else Outcome(error_to_wire(explained(error))))
 
-async def _move(move: Move, spec: Spec, source: _Device, target: _Device) -> None:
-    result = TO_DEVICE.infer((spec,), move.attrs, spec.device).outputs[0]
-    if not dtypes.is_object(spec.dtype):
-        await _copy(source, move.source_id, spec, target, move.target_id, result)
-        return
-    try:
-        await source.call([(wire.PACK, (_PACKED_ID,), (move.source_id,), None, None)])
-        packed = await source.spec_of(_PACKED_ID)
-        await _copy(source, _PACKED_ID, packed, target, _PACKED_ID, dense(packed.shape, packed.dtype, result.device))
-        attrs = {"shape": spec.shape, "dtype": dtypes.name_of(spec.dtype)}
-        await target.call([(UNPACK.name, (move.target_id,), (_PACKED_ID,), attrs, None)])
-    finally:
-        source.free(_PACKED_ID)
-        target.free(_PACKED_ID)
-
-
-async def _copy(source: _Device, source_id: int, spec: Spec, target: _Device, target_id: int, result: Spec) -> None:
-    async def converted() -> AsyncIterator[wire.Bytes]:
-        async with contextlib.aclosing(bulk.download(source, source_id, spec, range(spec.size))) as chunks:
-            async for chunk in chunks:
-                if result.dtype != spec.dtype:
-                    values = np.frombuffer(chunk, np.uint8).view(spec.dtype)
-                    chunk = bytes_of(await asyncio.to_thread(cast, values, result.dtype))
-                async for piece in bulk.pieces_of(chunk):
-                    yield piece
-
-    await bulk.upload(target, target_id, result, converted())
+        return answer
 
 
 def _joined(whole: Outcome, part: Outcome) -> Outcome:
@@ -169,12 +170,3 @@ def _joined(whole: Outcome, part: Outcome) -> Outcome:
         whole.result.extend(result)
         result = whole.result
     return Outcome(None, result, b"".join((whole.data, part.data)))
-
-
-def _answering(callback: Callback) -> Callable[["asyncio.Future[list[Any]]"], None]:
-    def answer(done: "asyncio.Future[list[Any]]") -> None:
-        if not done.cancelled():
-            errors = [each for each in done.result() if isinstance(each, BaseException)]
-            callback(Outcome(error_to_wire(explained(errors[0]))) if errors else done.result()[-1])
-
-    return answer

@@ -1,9 +1,9 @@
 """Which device each tensor of a session is on, and so which engine each instruction and query is for.
 
-It does no I/O. Whatever it cannot place goes to the first device, whose engine then names what is wrong with it.
+It does no I/O. Whatever it cannot place goes to the default device, whose engine then names what is wrong with it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from teletensor_proto import wire
@@ -11,16 +11,8 @@ from teletensor_proto.ops.manipulation import TO_DEVICE
 from teletensor_proto.ops.table import on_different_devices
 from teletensor_proto.wire import Instruction, Query
 
-
-class Move(NamedTuple):
-    """A `to_device` from one engine to another."""
-
-    source_device: str
-    source_id: int
-    target_device: str
-    target_id: int
-    attrs: dict[str, Any]
-    site: int | None
+from .loans import Loans
+from .moves import Move
 
 
 class Stretch(NamedTuple):
@@ -31,39 +23,69 @@ class Stretch(NamedTuple):
 
 
 class Routes:
-    def __init__(self, devices: Sequence[str]) -> None:
+    def __init__(self, devices: Collection[str], in_use: Collection[str], default: str) -> None:
+        self.default = default
         self._devices = devices
+        self._in_use = in_use
         self._homes: dict[int, str] = {}
+        self.loans = Loans(self._homes)
+
+    def ids_on(self, device: str) -> list[int]:
+        return [tensor_id for tensor_id, home in self._homes.items() if home == device]
 
     def _home(self, tensor_id: object) -> str:
-        return self._homes.get(tensor_id, self._devices[0]) if type(tensor_id) is int else self._devices[0]
+        return self._homes.get(tensor_id, self.default) if type(tensor_id) is int else self.default
 
     def steps(self, instructions: Sequence[Any], strict: bool) -> Iterator[Stretch | Move]:
-        stretch = None
+        device, gathered = "", []
         for instruction in instructions:
-            for step in self._place(instruction, strict):
-                if isinstance(step, Stretch) and stretch and step.device == stretch.device:
-                    stretch.instructions.extend(step.instructions)
+            if self.loans.recipes:
+                self.loans.note(instruction)
+            home = None if strict else self._plain_home(instruction)
+            if home == device:
+                gathered.append(instruction)
+                continue
+            for step in (Stretch(home, [instruction]),) if home else self._place(instruction, strict):
+                if isinstance(step, Stretch) and step.device == device:
+                    gathered += step.instructions
                     continue
-                if stretch:
-                    yield stretch
-                stretch = step if isinstance(step, Stretch) else None
-                if stretch is None:
+                if gathered:
+                    yield Stretch(device, gathered)
+                if isinstance(step, Stretch):
+                    device, gathered = step
+                else:
+                    device, gathered = "", []
                     yield step
-        if stretch:
-            yield stretch
+        if gathered:
+            yield Stretch(device, gathered)
+
+    def _plain_home(self, instruction: Any) -> str | None:
+        """`_place` in a fraction of its time, for a free or an op that makes one tensor beside its first operand."""
+        homes = self._homes
+        if type(instruction) is int:
+            return homes.pop(instruction, None)
+        try:
+            name, (output,), operands, _, _ = instruction
+            first = operands[0]
+        except (TypeError, ValueError, LookupError):
+            return None
+        if type(output) is type(first) is int and output > 0 and output not in homes and name != TO_DEVICE.name:
+            if home := homes.get(first):
+                homes[output] = home
+            return home
+        return None
 
     def _place(self, instruction: Any, strict: bool) -> Sequence[Stretch | Move]:
         if type(instruction) is int:
             # An id is forgotten here even if a failure keeps its free from running, so an unknown one may be anywhere.
             home = self._homes.pop(instruction, None)
-            return [Stretch(device, [instruction]) for device in self._devices if home in (device, None)]
+            return [Stretch(device, [instruction]) for device in ([home] if home else self._in_use)]
         if not wire.is_well_formed(instruction):
-            return [Stretch(self._devices[0], [instruction])]
+            return [Stretch(self.default, [instruction])]
         name, outputs, operands, attrs, site = instruction
         # Negative ids are the server's own. A move is made of strict jobs, in which an engine would allow them.
         if not strict and any(output <= 0 for output in outputs):
-            return [Stretch(self._devices[0], [instruction])]
+            return [Stretch(self.default, [instruction])]
         if taken := [output for output in outputs if output in self._homes]:
             return [Stretch(self._homes[taken[0]], [instruction])]
         homes = [self._homes[each] for each in operands if type(each) is int and each in self._homes]
@@ -75,7 +97,7 @@ class Routes:
             error.op, error.site = name, site
             raise error
         named = attrs.get("device") if attrs else None
-        device = named if isinstance(named, str) and named in self._devices else self._devices[0]
+        device = named if isinstance(named, str) and named in self._devices else self.default
         if name == TO_DEVICE.name and len(homes) == len(operands) == len(outputs) == 1 and homes[0] != device == named:
             self._homes[outputs[0]] = device
             return [Move(homes[0], operands[0], device, outputs[0], attrs, site)]
@@ -83,12 +105,12 @@ class Routes:
         self._homes.update(dict.fromkeys(outputs, device))
         return [Stretch(device, [instruction])]
 
-    def parts(self, query: Query) -> list[tuple[str, Query]]:
+    def parts(self, query: Query, everywhere: Callable[[Query], Sequence[str]]) -> list[tuple[str, Query]]:
         """The queries, each for one device, whose answers in this order make up the answer."""
         most_items = max(wire.MOST_DESCRIBED, len(self._homes))
         match query:
             case (wire.SYNC | wire.STATS,) | (wire.DESCRIBE, None) | (wire.PROFILE, _):
-                return [(device, query) for device in self._devices]
+                return [(device, query) for device in everywhere(query)]
             case (wire.FILL, tensor_id):
                 return [(self._home(tensor_id), query)]
             case (wire.READ | wire.PEEK | wire.DESCRIBE | wire.BUFFERS as name, tuple(items)) if (
@@ -101,4 +123,4 @@ class Routes:
                         runs.append((device, []))
                     runs[-1][1].append(item)
                 return [(device, (name, tuple(run))) for device, run in runs]
-        return [(self._devices[0], query)]
+        return [(self.default, query)]

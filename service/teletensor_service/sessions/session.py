@@ -5,36 +5,53 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from teletensor_proto.devices import find_device
 from teletensor_proto.errors import TeletensorError, error_from_wire, error_to_wire
 from teletensor_proto.wire import Bytes, Instruction, Query
 
-from ..engine import Close, Engine, Job, Open, Outcome
+from ..engine import Close, Job, Open, Outcome
 from .bulk import settling
-from .router import Router
+from .fleet import Fleet
+from .router import JobMaker, Router
 from .tenants import Tenant
 
 
 class Session:
     """It has no lease, and lasts until it is ended. Used on the event loop only."""
 
-    def __init__(self, session_id: str, tenant: Tenant, engines: Sequence[Engine]) -> None:
+    def __init__(self, session_id: str, tenant: Tenant, fleet: Fleet, default_device: str) -> None:
         self.id = session_id
         self.tenant = tenant
-        # New tensors go to the first, unless another is named.
-        self.devices = [engine.device for engine in engines]
+        self.fleet = fleet
+        self._devices = [default_device]
         # Why the session is over, once it is.
         self.end_error: dict[str, object] | None = None
         # Jobs in an engine, and requests and queries that have not ended.
         self.unfinished = 0
-        self._engine = engines[0] if len(engines) == 1 else Router(session_id, engines)
+        opening = Open(session_id, tenant.name)
+        self.router = Router(opening, fleet, default_device) if fleet.is_cluster or len(fleet.engines) > 1 else None
+        self._engine = self.router or fleet.engines[default_device]
         self._loop = asyncio.get_running_loop()
         # The stream's client counts up from 1, so the two never pick the same id.
         self._server_ids = itertools.count(-1, -1)
         self._expiries: dict[int, asyncio.TimerHandle] = {}
         self._temporaries: dict[object, list[int]] = {}
-        self._engine.send(Open(session_id, tenant.name))
+        if self.router is None:
+            self._engine.send(opening)
+
+    @property
+    def devices(self) -> list[str]:
+        """New tensors go to the first, unless another is named. Those that join a cluster come last."""
+        if len(self._devices) < len(self.fleet.engines):
+            self._devices = list(dict.fromkeys((*self._devices, *self.fleet.engines)))
+        return self._devices
+
+    def change_default(self, device: str) -> None:
+        """Only for a session whose callers keep no list of its devices."""
+        if self.router is not None:
+            self.router.routes.default, self._devices = device, [device]
 
     def device(self, name: str | None) -> str:
         return find_device(name or self.devices[0], self.devices)
@@ -63,9 +80,11 @@ class Session:
         self.submit(Job(self.id, instructions, query, data, strict=True), settling(future))
         return future
 
-    def submit(self, job: Job, callback: Callable[[Outcome], None]) -> None:
+    def submit(self, job: Job | JobMaker, callback: Callable[[Outcome], None]) -> None:
+        """Only a session that has a router can wait for a job to be made."""
         self.unfinished += 1
-        self._engine.send(job, lambda outcome: self._loop.call_soon_threadsafe(self._finished, callback, outcome))
+        engine: Any = self._engine
+        engine.send(job, lambda outcome: self._loop.call_soon_threadsafe(self._finished, callback, outcome))
 
     def submit_eagerly(self, job: Job, callback: Callable[[Outcome], None]) -> None:
         """If the engine runs the job on this thread, the callback comes before this returns."""

@@ -28,7 +28,7 @@ _ROWS_IN_REPLY = 1024
 def row_of(publication: Publication) -> dict[str, Any]:
     record = publication.record
     fields = {"name": record.name, "owner": record.owner, "shared": record.shared, "persist": record.persist}
-    return {**fields, "tensors": len(publication.devices), "nbytes": publication.nbytes}
+    return {**fields, "tensors": len(publication.specs), "nbytes": publication.nbytes}
 
 
 def begin(catalog: Catalog, session: Session, query: wire.Query, data: wire.Bytes) -> Outcome | Awaitable[Outcome]:
@@ -46,9 +46,9 @@ def begin(catalog: Catalog, session: Session, query: wire.Query, data: wire.Byte
         case (wire.OPEN, name, int(first_id), None | "own" | "shared" as claim) if 0 < first_id < 1 << 59:
             if claim is None or catalog.candidates(session.tenant, name, claim == "shared"):
                 publication = catalog.find(session.tenant, name)
-                new_ids = range(first_id, first_id + len(publication.devices))
+                new_ids = range(first_id, first_id + len(publication.specs))
                 lent = publication.lend(session, ((each, each - first_id) for each in new_ids))
-                return _opened(session, publication, new_ids, lent)
+                return _opened(session, publication, new_ids, publication.devices_for(session), lent)
             return Outcome(result="create" if catalog.claim(session, first_id, name, claim == "shared") else "wait")
         case (wire.RELEASE, int(first_id)):
             catalog.release(session, first_id)
@@ -75,13 +75,16 @@ async def _done(change: Awaitable[None]) -> Outcome:
     return Outcome()
 
 
-async def _opened(session: Session, publication: Publication, ids: range, lent: Awaitable[Outcome]) -> Outcome:
+async def _opened(
+    session: Session, publication: Publication, ids: range, devices: Sequence[str], lent: Awaitable[Outcome]
+) -> Outcome:
     with contextlib.ExitStack() as undo:
         undo.callback(session.free, *ids)
         await lent
         undo.pop_all()
-    devices = list(map(session.devices.index, publication.devices))
-    return Outcome(result={"version": publication.record.version, "devices": devices}, data=publication.encoded_listing)
+    positions = {device: at for at, device in enumerate(session.devices)}
+    result = {"version": publication.record.version, "devices": [positions[device] for device in devices]}
+    return Outcome(result=result, data=publication.encoded_listing)
 
 
 def _reopen(

@@ -31,6 +31,11 @@ def _device_row(usage: DeviceUsage, viewer: Tenant) -> dict[str, Any]:
     }
 
 
+def _worker_row(usage: DeviceUsage, viewer: Tenant) -> dict[str, Any]:
+    node = usage.node if viewer.admin else None
+    return {"description": usage.description, "state": usage.state, "restarts": usage.restarts, "node": node}
+
+
 class Status:
     """Used on the event loop only. Nothing here waits for a long kernel."""
 
@@ -67,11 +72,12 @@ class Status:
     async def stats(self, viewer: Tenant) -> dict[str, Any]:
         """An engine that is not in a long kernel first takes in what it has been sent, such as a session's end."""
         loop, answers = asyncio.get_running_loop(), asyncio.Semaphore(0)
-        for engine in self._registry.engines:
+        engines = list(self._registry.engines)
+        for engine in engines:
             engine.send(Report(), lambda outcome: loop.call_soon_threadsafe(answers.release))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS):
-                for _ in self._registry.engines:
+                for _ in engines:
                     await answers.acquire()
         return {"sessions": self.session_counts(viewer).total(), "devices": self.devices(viewer)}
 
@@ -90,7 +96,7 @@ class Status:
             "warning": _BROKEN_FILE if viewer.admin and registry.tenants.file_is_broken else None,
             "viewer": viewer.name,
             "admin": viewer.admin,
-            "devices": [{**_device_row(usage, viewer), "description": usage.description} for usage in usages],
+            "devices": [{**_device_row(usage, viewer), **_worker_row(usage, viewer)} for usage in usages],
             "tenants": [_tenant_row(tenant, usages, counts[tenant.name]) for tenant in tenants],
             "sessions": self._session_rows(viewer, usages),
             "ops": _op_rows(usages),

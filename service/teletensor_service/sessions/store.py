@@ -10,12 +10,12 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 from teletensor_proto import dtypes, files, wire
-from teletensor_proto.errors import FileFormatError, TeletensorError, error_from_wire
+from teletensor_proto.errors import DeviceLostError, FileFormatError, TeletensorError, error_from_wire
 from teletensor_proto.files import listing
 from teletensor_proto.files.entries import Tree, dense_entry
 from teletensor_proto.files.listing import Listing
@@ -29,6 +29,9 @@ from .publication import Publication, Record
 from .session import Session
 
 log = logging.getLogger(__name__)
+
+# It may be the very loading that kills the worker.
+_MOST_RELOADS = 3
 
 
 def _file_name(record: Record) -> str:
@@ -73,15 +76,22 @@ class Stored(NamedTuple):
                     return cls(folder, record, devices, firsts, Listing(tree, whole.entries), digest)
         raise FileFormatError(f"{folder.label(file_name)}: it is not the file of a published value")
 
-    async def load(self, publication: Publication) -> None:
-        """A tensor goes to the first device if the server no longer has the one that it was on."""
+    async def load(self, publication: Publication, only: Container[int] | None = None) -> None:
+        """A tensor goes to another device if the server no longer has the one that it was on."""
         holder, entries = publication.holder, self.contents.entries
-        devices = [device if device in holder.devices else holder.devices[0] for device in self.devices]
+        spare = holder.fleet.least_loaded({})
+        devices = [
+            device if holder.fleet.is_usable(device) or not (only is None or at in only) else spare
+            for at, device in enumerate(publication.devices or self.devices)
+        ]
         uploads: list[wire.Instruction] = []
         unpacking: list[wire.Instruction] = []
         targets: list[tuple[int, str] | None] = []
         for tensor_id, (entry, device) in enumerate(zip(entries, devices, strict=True), 1):
             target, shape, first = tensor_id, entry.shape, self.firsts[tensor_id - 1]
+            if only is not None and tensor_id - 1 not in only:
+                targets.append(None)
+                continue
             if first + 1 != tensor_id and (entries[first][1:], devices[first]) == (entry[1:], device):
                 unpacking.append(("clone", (tensor_id,), (first + 1,), None, None))
                 targets.append(None)
@@ -93,9 +103,10 @@ class Stored(NamedTuple):
             carrier = dtypes.name_of(entry.carrier)
             uploads.append((wire.UPLOAD, (target,), (), {"shape": shape, "dtype": carrier, "device": device}, None))
             targets.append((target, carrier))
-        await holder.call(uploads)
-        await _ask(holder, self.folder, (wire.LOAD_FILE, _file_name(self.record), self.digest, tuple(targets)))
-        await holder.call(unpacking)
+        with holder.temporaries(*(target[0] for target in targets if target and target[0] < 0)):
+            await holder.call(uploads)
+            await _ask(holder, self.folder, (wire.LOAD_FILE, _file_name(self.record), self.digest, tuple(targets)))
+            await holder.call(unpacking)
         unpacked = [entry._replace(nbytes=entry.elements * entry.dtype.itemsize) for entry in entries]
         publication.describe_as(Listing(self.contents.tree, unpacked), devices)
 
@@ -136,6 +147,23 @@ class Store:
                 await asyncio.to_thread(self._folders.make, self._root)
                 stack.enter_context(self._lock(alone=False))
             await _ask(holder, self._folder, (wire.SAVE_FILE, _file_name(publication.record), tuple(ids)), data)
+
+    async def reload(self, publication: Publication) -> None:
+        """Load the tensors that it has lost. More may be lost meanwhile."""
+        stored = await asyncio.to_thread(Stored.read, self._folder, _file_name(publication.record))
+        if stored.record.version != publication.record.version:
+            raise FileFormatError("another server has published it again; restart this one to load that")
+        failures = 0
+        while positions := set(publication.lost):
+            publication.lost.clear()
+            publication.holder.free(*(at + 1 for at in positions))
+            try:
+                await stored.load(publication, positions)
+            except BaseException as error:
+                publication.lost |= positions
+                failures += 1
+                if not isinstance(error, DeviceLostError) or failures == _MOST_RELOADS:
+                    raise
 
     async def remove(self, record: Record) -> None:
         def remove() -> None:

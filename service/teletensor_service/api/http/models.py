@@ -124,6 +124,7 @@ class PublishRequest(Request):
 class SessionRequest(Request):
     model_config = _examples({})
     protocol_version: StrictInt | None = Field(None, description="Sent by clients that use the batched stream.")
+    device: str | None = Field(None, description="Where new tensors should go, if the server has that device.")
 
 
 class Tensor(BaseModel):

@@ -29,6 +29,7 @@ _STATUS: dict[type[TeletensorError], int] = {
     errors.MediaTypeError: 415,
     errors.TooManyError: 429,
     errors.InternalError: 500,
+    errors.DeviceLostError: 410,
     errors.UnavailableError: 503,
     errors.DiskFullError: 507,
 }

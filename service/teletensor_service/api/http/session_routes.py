@@ -26,11 +26,11 @@ router = APIRouter(prefix="/v1/sessions", tags=["sessions"])
 )
 async def open_session(request: Request) -> dict[str, Any]:
     """Open a session. Its tensors are freed when it is closed, or stays silent for too long."""
-    version = await decoding.read_document(request, models.SessionRequest, lambda body: body.protocol_version)
-    if version is not None:
-        wire.require_version(version, wire.PROTOCOL_VERSION)
+    wanted = await decoding.read_document(request, models.SessionRequest, lambda body: body)
+    if wanted.protocol_version is not None:
+        wire.require_version(wanted.protocol_version, wire.PROTOCOL_VERSION)
     calls = calls_of(request)
-    return calls.registry.describe(calls.registry.open(calls.tenant))
+    return calls.registry.describe(calls.registry.open(calls.tenant, wanted.device))
 
 
 @router.get("/{session_id}", response_model=models.Session)

@@ -9,14 +9,18 @@ function gauge(text, drawn, colour = "") {
   return element("span", "gauge", text, drawn);
 }
 
-function deviceCard({ device, description, memory_limit, bytes_in_use, pooled_bytes, peak_bytes, handles }) {
+function deviceCard(row) {
+  const { device, state, node, restarts, memory_limit, bytes_in_use, pooled_bytes, peak_bytes, handles } = row;
+  const description = node ? `${row.description} on ${node}` : row.description;
   const used = element("span", "muted", element("strong", "", bytes(bytes_in_use)), ` of ${bytes(memory_limit)}`);
   const details = [`peak ${bytes(peak_bytes)}`, `${count(handles)} ${handles === 1 ? "handle" : "handles"}`];
   if (pooled_bytes) details.splice(1, 0, `pooled ${bytes(pooled_bytes)}`);
+  if (restarts) details.push(`${count(restarts)} ${restarts === 1 ? "restart" : "restarts"}`);
+  const note = state === "up" ? element("small", "muted", description) : element("span", "warn", state);
   return element(
     "div",
     "device",
-    element("p", "", element("b", "", device), element("small", "muted", description)),
+    element("p", "", element("b", "", device), note),
     element("p", "", used, element("span", "muted", percent(bytes_in_use, memory_limit))),
     memoryBar(memory_limit, bytes_in_use, pooled_bytes),
     element("small", "muted", details.join(" · ")),

@@ -1,0 +1,48 @@
+"""Engines on other machines. Ray finds the machines, places and restarts the workers, and carries their messages.
+
+Only `teletensor serve --ray` imports this package, and nothing else imports Ray.
+"""
+
+import logging
+import os
+import secrets
+
+from ..backends import DeviceError
+from ..limits import Limits
+from ..sessions import Fleet
+
+__all__ = ["join"]
+
+_LOCAL = "local"
+
+
+def join(address: str, cpu_workers: int | None, threads: int | None, memory_limit: int | None, limits: Limits) -> Fleet:
+    """Connect to the Ray cluster at an address, or start one on this machine."""
+    address = address.strip()
+    if not address or "://" in address:
+        raise DeviceError(f"--ray takes local, auto, or the HOST:PORT of a Ray head, not {address!r}")
+    # Ray reads these when it is imported, and its processes inherit them.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == _LOCAL:
+        # Whoever reaches Ray's ports can run code. This keeps them on loopback, behind a token that nobody else has.
+        os.environ |= {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+    import ray
+
+    from ..backends.cpu.machine import usable_cores
+    from .fleet import Cluster
+
+    options = {}
+    if address == _LOCAL:
+        # Workers may be more than cores, as devices of one server may.
+        options = {"include_dashboard": False, "num_cpus": max(usable_cores(), (cpu_workers or 1) * (threads or 1))}
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    except Exception as error:
+        raise DeviceError(f"cannot use Ray at {address}: {error}") from error
+    if cpu_workers is None:
+        cpu_workers = int(address == _LOCAL and not ray.cluster_resources().get("GPU"))
+    return Cluster(cpu_workers, threads, memory_limit, limits)
