@@ -15,6 +15,7 @@ from teletensor_proto.ops import elementwise, indexing, manipulation, params
 from teletensor_proto.ops.indexing import ELLIPSIS, KeyItem
 
 from . import _creation, _dispatch, _tensor, _transfer
+from ._sharded.hooks import require_whole
 
 if TYPE_CHECKING:
     from ._tensor import Operand, Tensor
@@ -71,6 +72,7 @@ def _key_item(x: "Tensor", item: Any) -> KeyItem | _Picker:
         is_local_mask = tensor.dtype == dtypes.BOOL and tensor is not item
         return _Picker(tensor, int(np.count_nonzero(item)) if is_local_mask else None)
     if not hasattr(item, "__index__"):
+        require_whole((item,))
         raise OutOfRangeError(f"an index is an integer, a slice, ..., None, an array or a mask, not {shown(item)}")
     if abs(position := operator.index(item)) > _FAR:
         raise OutOfRangeError(f"index {shown(position)} is out of range")
