@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import teletensor as tt
 from teletensor_service.backends import DeviceError, open_backend
+from tests.support.cluster import Cluster
 from tests.support.host_cuda import host_cuda_backend
 from tests.support.server import Server
 from tests.support.variants import variant
@@ -13,10 +14,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--on-ray", action="store_true", help="make the shared CPU servers gateways of a Ray cluster")
+
+
 @pytest.fixture(scope="session")
-def server():
+def cluster():
+    """Two nodes, each with room for one worker of each of three gateways."""
+    with Cluster(3, 3) as running:
+        yield running
+
+
+def _shared_server(request, *flags, device="cpu"):
+    if request.config.getoption("--on-ray"):
+        return request.getfixturevalue("cluster").gateway(*flags)
+    return Server(*flags, device=device)
+
+
+@pytest.fixture(scope="session")
+def server(request):
     """A CPU server that tests share. It must never log an unexpected error."""
-    with Server("--memory-limit", "1GiB") as running:
+    with _shared_server(request, "--memory-limit", "1GiB") as running:
         yield running
         assert "Traceback" not in running.log, running.log
 
@@ -76,8 +94,9 @@ def any_engine(request):
 
 
 @pytest.fixture(scope="session")
-def two_cpus_server():
-    with Server("--memory-limit", "256MiB", device="cpu:0,cpu:1") as running:
+def two_cpus_server(request, tmp_path_factory):
+    data_dir = str(tmp_path_factory.mktemp("two-cpus"))
+    with _shared_server(request, "--memory-limit", "256MiB", "--data-dir", data_dir, device="cpu:0,cpu:1") as running:
         yield running
         assert "Traceback" not in running.log, running.log
 
