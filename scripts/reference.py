@@ -72,7 +72,16 @@ def page() -> str:
     for module in _public_modules(tt):
         title = f"`{module.__name__.replace('teletensor', 'tt')}`"
         lines += _table(title, ((name, getattr(module, name)) for name in sorted(module.__all__)))
-    for kind in (tt.Tensor, tt.Session, tt.Compiled, tt.Profile, tt.nn.Module, tt.optim.Optimizer, tt.GradScaler):
+    for kind in (
+        tt.Tensor,
+        tt.ShardedTensor,
+        tt.Session,
+        tt.Compiled,
+        tt.Profile,
+        tt.nn.Module,
+        tt.optim.Optimizer,
+        tt.GradScaler,
+    ):
         lines += _table(f"`{kind.__name__}`", _attributes(kind))
     return "\n".join((*lines, OPS_HEAD, *(_op_row(OPS[name]) for name in sorted(OPS)), ""))
 

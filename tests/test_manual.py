@@ -29,7 +29,8 @@ def test_the_python_examples_print_what_is_shown(page, server):
     text = text.replace("http://127.0.0.1:8000", server.http_url)
     blocks, shown = zip(*re.findall(r"```python\n(.*?)```\n(?:```text\n(.*?)```)?", text, re.DOTALL), strict=True)
     command = [sys.executable, "-W", "error", "-c", RUN_BLOCKS, *blocks]
-    done = subprocess.run(command, env=clean_environment(TELETENSOR_DEVICE="cpu"), capture_output=True, text=True)
+    environment = clean_environment(TELETENSOR_DEVICE="cpu:0,cpu:1" if page.name == "sharding.md" else "cpu")
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.split("\0")[:-1] == list(shown)
 
