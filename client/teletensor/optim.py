@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from teletensor_proto import dtypes
 from teletensor_proto.errors import ArgumentError, DTypeError, OutOfMemoryError, StateError, shown
@@ -37,6 +37,31 @@ def _check_settings(group: Mapping[str, Any], caller: str) -> None:
     for name in ("amsgrad", "maximize", "dampening"):
         if group.get(name):
             raise ArgumentError(f"{name} is not supported", caller)
+
+
+def _require_untraced() -> None:
+    if active_tracer():
+        raise StateError(
+            "the function sets the learning rate or another setting of an optimizer, which later calls would not; "
+            "set it outside, before the call, or make the rate a tensor and write it with copy_"
+        )
+
+
+class _Group(dict[str, Any]):
+    """It refuses changes inside a compiled function. A comparison would miss a value that is set to what it was."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in _LIMITS or name in ("nesterov", "decoupled_weight_decay"):
+            _require_untraced()
+        super().__setitem__(name, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
 
 
 class Optimizer(abc.ABC):
@@ -89,13 +114,14 @@ class Optimizer(abc.ABC):
             if id(parameter) in known:
                 raise ArgumentError(f"{shown(parameter)} is given twice", name)
             known.add(id(parameter))
-        self.param_groups.append(group)
+        self.param_groups.append(_Group(group))
 
     def _parameters(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
         return ((group, parameter) for group in self.param_groups for parameter in group["params"])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each parameter's gradient, or without `set_to_none` make it zeros."""
+        self._guard()
         for _, parameter in self._parameters():
             parameter.zero_grad(set_to_none)
 
@@ -111,8 +137,7 @@ class Optimizer(abc.ABC):
             _check_settings(group, type(self).__name__)
         with untraced():
             self._drop_failed_state()
-        if tracer := active_tracer():
-            tracer.guard(self, self._frozen_settings)
+        self._guard()
         fields: dict[str, list[Any]] = {}
         for group, parameter in self._parameters():
             if parameter.grad is not None:
@@ -131,19 +156,25 @@ class Optimizer(abc.ABC):
         if (tracer := active_tracer()) is None:
             return float(lr)
 
+        name = type(self).__name__
+
         def current() -> float:
             if type(group["lr"]) is not float or not 0 <= group["lr"] < _LIMITS["lr"]:
-                _check_settings(group, type(self).__name__)
+                _check_settings(group, name)
             return float(group["lr"])
 
         tracer.require_steady(current, "the learning rate")
         return tracer.feed(id(group), parameter._place, dtypes.FLOAT64, current)
 
+    def _guard(self) -> None:
+        if tracer := active_tracer():
+            tracer.guards.watch_state(self, Optimizer._frozen_settings)
+
     def _frozen_settings(self) -> object:
         """All that a compiled step depends on, but for a learning rate that is a number."""
         frozen: list[object] = [id(self._state)]
         for group in self.param_groups:
-            frozen += id(group), len(group["params"]), isinstance(group["lr"], Tensor) and id(group["lr"])
+            frozen += id(group), *map(id, group["params"]), isinstance(group["lr"], Tensor) and id(group["lr"])
             frozen += [group[name] for name in self.defaults if name != "lr"]
         return frozen
 

@@ -11,6 +11,7 @@ from teletensor_proto.layout import Spec
 from .. import _modes
 from .._creation import tensor_from
 from .._session import pinned_place
+from .._sharded.hooks import require_whole
 from .._tensor import Operand, Tensor
 from .history import edge_of
 from .tape import BARRIER, Edge, Leaf, Node, Saved
@@ -150,7 +151,9 @@ def backward(output: Tensor, gradient: "Operand | None", retain_graph: bool | No
 
 
 def _tensors(values: Tensors) -> list[Tensor]:
+    require_whole((values,), "grad")
     listed = [values] if isinstance(values, Tensor) else list(values)
+    require_whole(listed, "grad")
     for value in listed:
         if not isinstance(value, Tensor):
             raise DTypeError(f"takes tensors, not {shown(value)}", "grad")
@@ -183,7 +186,10 @@ def grad(
     if len(seeds) != len(results):
         raise ArgumentError(f"there are {len(results)} outputs, but {len(seeds)} grad_outputs", "grad")
     roots = [_root("grad", result, seed) for result, seed in zip(results, seeds, strict=True)]
-    edges = [edge_of(x) for x in _tensors(inputs)]
+    inputs = _tensors(inputs)
+    if tracer := _modes.active_tracer():
+        tracer.note_differentiation(inputs)
+    edges = list(map(edge_of, inputs))
     if None in edges:
         raise GradientError(f"input {edges.index(None)} does not require gradients", "grad")
     found: dict[Edge | None, Tensor | None] = dict.fromkeys(edges)

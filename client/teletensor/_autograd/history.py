@@ -74,6 +74,8 @@ def any_recorded(operands: Sequence[Any]) -> bool:
 
 def set_requires_grad(x: "Tensor", wanted: bool) -> None:
     x._queue.require_open()
+    if tracer := _modes.active_tracer():
+        tracer.note_requires_grad(x)
     edge = edge_of(x)
     if wanted and edge is None:
         if x.dtype.kind in "biucO":

@@ -13,7 +13,8 @@ from teletensor_proto.layout import Spec, dense_strides
 
 from .. import _modes, _sharing, _storage
 from .._tensor import Tensor
-from .structure import Structure, paths
+from .guards import PLAIN
+from .structure import Structure, constants, paths
 from .trace import Trace
 
 
@@ -76,15 +77,30 @@ def publish(
     weights = _Weights()
     variants: dict[object, dict[str, Any]] = {}
     current = [(each, trace, tensors) for each, trace in traces if (tensors := trace.captured_tensors()) is not None]
+    if traces and not current:
+        latest = traces[-1][1]
+        if latest.side_effect:
+            raise StateError(f"the function changes {latest.side_effect}, which a caller's call would not", "publish")
+        raise StateError(
+            f"{latest.guards.changed() or 'a tensor that it uses'} has changed since the function was recorded; "
+            "call it again with each shape that callers may give, after eval() and any other change",
+            "publish",
+        )
     if not current:
         raise StateError("call the function first, with each shape that callers may give, to record it", "publish")
+    if len({tuple(x for x in constants(each) if not isinstance(x, PLAIN)) for each, _, _ in current}) > 1:
+        raise StateError(
+            "the function was called with several models or other objects, and a caller cannot choose; "
+            "compile it for one, as in tt.compile(model.forward)",
+            "publish",
+        )
     for structure, trace, captured in current:
         names = list(_input_names(function, structure))
         variant = _variant(trace, captured, names, weights)
         shapes = frozenset(zip(names, (shape for _, shape, _ in variant["arguments"]), strict=False))
         same = variants.setdefault(shapes, variant)
         if trace.place != current[-1][1].place or any(
-            same[part] != variant[part] for part in ("arguments", "outputs", "body")
+            same[part] != variant[part] for part in ("captured", "arguments", "outputs", "body")
         ):
             raise StateError(
                 "the function was recorded in several ways for the same shapes, or on several devices, so a caller "

@@ -62,6 +62,15 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
         return mapping
 
 
+def constants(structure: Structure) -> Iterator[Any]:
+    """All that is neither a tensor nor a container."""
+    if structure is not None and len(structure) == 2:
+        yield structure[1]
+    elif structure is not None:
+        for part in structure[2]:
+            yield from constants(part)
+
+
 def paths(structure: Structure, prefix: Sequence[str] = ()) -> Iterator[str]:
     """A dotted name for each tensor."""
     if structure is None:

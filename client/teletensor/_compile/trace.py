@@ -2,7 +2,9 @@
 
 import collections
 import itertools
+import operator
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -13,13 +15,14 @@ from teletensor_proto import dtypes, wire
 from teletensor_proto.errors import DTypeError, StateError, TooLargeError
 from teletensor_proto.layout import Spec
 
-from .. import _dispatch, _modes, _storage
+from .. import _dispatch, _dtypes, _indexing, _modes, _storage
 from .._autograd.tape import BARRIER, protect
 from .._queue import OpQueue
 from .._session import Place, current_place
 from .._sites import caller_site
 from .._tensor import Tensor, new_tensor
-from .structure import Structure, flatten, rebuild
+from .reach import guards_for
+from .structure import Structure, constants, flatten, rebuild
 from .tracer import Tracer
 
 # Per session, the programs that its server holds, from the least recently called.
@@ -59,7 +62,8 @@ def layout_of(x: Tensor) -> tuple[Any, ...]:
 class Trace:
     """Its inputs are, in order: captured tensors, the arguments, the gradients that it reads, and feeds."""
 
-    def __init__(self, tracer: Tracer, arguments: Sequence[Tensor], result: Any) -> None:
+    def __init__(self, tracer: Tracer, given_as: Sequence[Tensor], arguments: Sequence[Tensor], result: Any) -> None:
+        """`arguments` stand in for the tensors that they were `given_as`."""
         returned: list[Tensor] = []
         self.result: Structure = flatten(result, returned)
         if not all(isinstance(x, Tensor) for x in returned):
@@ -113,7 +117,17 @@ class Trace:
         self.captured = [(weakref.ref(x), x._id, x._edge is None) for x in tracer.captured.values()]
         self.feeds = list(tracer.feeds.values())
         self._constants = tracer.constants
-        self._guards = list(tracer.guards.values())
+        self.guards = tracer.guards
+        # What the function itself has changed in Python. A replay would not, so such a recording serves one call.
+        self.side_effect: str | None = None
+        self._pinned = [
+            at for at, x in enumerate(inputs) if x._storage in tracer.addressed and x._id in tracer.stand_ins
+        ]
+        self._differentiates = tracer.differentiates
+        self._meets_outer_graph = not all(x.is_leaf for x in tracer.captured.values())
+        self._toggled = [
+            (at, x.requires_grad) for at, x in enumerate(arguments) if x.requires_grad != given_as[at].requires_grad
+        ]
         self._cost = 1 + max(tracer.cost - len(body), len(body) / 16)
         positions, next_value = {x._id: at for at, x in enumerate(arguments)}, itertools.count(self.returned)
         self.grads = [
@@ -126,7 +140,7 @@ class Trace:
             )
             for tensor_id, leaf in tracer.leaves.items()
         ]
-        self._program = 0
+        self._program = self._memory_errors = 0
 
     def __del__(self) -> None:
         if program := getattr(self, "_program", 0):
@@ -137,21 +151,20 @@ class Trace:
         """Whether no call can ever fit it again."""
         tensors = ((reference(), tensor_id) for reference, tensor_id, _ in self.captured)
         queue = self.place.queue
-        return queue.end_error is not None or any(
-            x is None or x._id != id_ or x._queue is not queue for x, id_ in tensors
-        )
+        if queue.end_error is not None or self.side_effect or self.guards.are_dead:
+            return True
+        return any(x is None or x._id != id_ or x._queue is not queue for x, id_ in tensors)
 
     def captured_tensors(self) -> list[Tensor] | None:
         """None if any of them, or any guard, is not as it was."""
+        if self.side_effect or self.guards.changed():
+            return None
         queue, tensors = self.place.queue, []
         for reference, tensor_id, is_frozen in self.captured:
             x = reference()
             if x is None or x._id != tensor_id or x._queue is not queue or (x._edge is None) is not is_frozen:
                 return None
             tensors.append(x)
-        for state, expected in self._guards:
-            if state() != expected:
-                return None
         return tensors if queue.end_error is None else None
 
     def inputs_for(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]] | None:
@@ -180,9 +193,18 @@ class Trace:
         return inputs, leaves
 
     def can_replay(self, inputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
-        """The program takes each argument for a tensor of its own, which matters where it changes one."""
+        """The program takes each argument for a tensor of its own, at the start of its storage.
+
+        That matters where it changes one, differentiates by one, or counts from that start.
+        """
         first = len(self.captured)
         if len(set(map(id, leaves))) < len(leaves):
+            return False
+        if self._pinned and any(inputs[at]._spec.offset != self._input_offsets[at] for at in self._pinned):
+            return False
+        if self._differentiates and len(set(map(id, inputs))) < len(inputs):
+            return False
+        if self._differentiates and self._meets_outer_graph and any(x.requires_grad for x in inputs[first:]):
             return False
         if not self.written:
             return True
@@ -207,6 +229,9 @@ class Trace:
         operands += [(fetch(),) for fetch in self.feeds]
         outputs = [new_tensor(queue, spec) for spec in self._specs]
         self._queue_call([x._id for x in outputs], operands)
+        _storage.discard_prefetched(map(inputs.__getitem__, self.written))
+        for at, requires_grad in self._toggled:
+            inputs[len(self.captured) + at].requires_grad = requires_grad
         storages: dict[int, Tensor] = {}
         tensors = [self._tensor(value, inputs, outputs, storages) for value in self.values]
         for x, grad in zip(leaves, self.grads, strict=True):
@@ -220,12 +245,15 @@ class Trace:
         with _defining:
             defined = _defined.get(queue) or _defined.setdefault(queue, collections.OrderedDict())
             instructions: list[wire.Instruction] = []
+            if self._program in defined and self._memory_errors != queue.memory_errors_raised:
+                del defined[self._program]  # it may be its definition that found no room
+                instructions.append(self._program)
             if self._program in defined:
                 defined.move_to_end(self._program)
             else:
                 if len(defined) >= queue.terms.max_programs:
                     instructions.append(defined.popitem(last=False)[0])
-                self._program = queue.new_id()
+                self._program, self._memory_errors = queue.new_id(), queue.memory_errors_raised
                 captured = [tensor_id for _, tensor_id, _ in self.captured]
                 instructions.append((wire.PROGRAM, (self._program,), captured, self.definition, site))
                 defined[self._program] = None
@@ -277,18 +305,59 @@ def _described(values: Sequence[Tensor], inputs: Sequence[Tensor], numbers: dict
     return described
 
 
+def _settings() -> tuple[Any, ...]:
+    return _modes.recording.get(), _modes.autocast_dtype.get(), _dtypes.default_float
+
+
+def _called(function: Callable[..., Any], structure: Structure, stand_ins: list[Tensor]) -> Any:
+    """Its result, if it leaves its arguments and the modes as they were."""
+    args, kwargs = given = rebuild(structure, iter(stand_ins))
+    # Taken anew, since a mapping may have been rebuilt as a plain dict.
+    before, ids, settings = flatten(given, []), [x._id for x in stand_ins], _settings()
+    try:
+        result = function(*args, **kwargs)
+        has_changed_modes = any(map(operator.is_not, _settings(), settings))
+    except StateError as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if "cannot read a value" in str(error) and any(frame.f_globals is vars(_indexing) for frame, _ in frames):
+            raise StateError(
+                "a function that is being compiled cannot read a value, which the shape of x[mask] or cache[:pos] "
+                "depends on; keep the whole tensor and mask it, as in tt.where(mask, x, 0), "
+                "with mask = tt.arange(len(cache)) <= pos for the places up to pos"
+            ).with_traceback(error.__traceback__) from None
+        raise
+    finally:
+        if any(map(operator.is_not, _settings(), settings)):
+            _modes.recording.set(settings[0])
+            _modes.autocast_dtype.set(settings[1])
+            _dtypes.default_float = settings[2]
+    if has_changed_modes:
+        raise StateError(
+            "the function leaves no_grad, autocast or the default dtype changed, which later calls would not; "
+            "use a with block, or change it outside",
+            "compile",
+        )
+    after: list[Any] = []
+    if flatten(given, after) != before or [getattr(x, "_id", None) for x in after] != ids:
+        raise StateError(
+            "the function changes a list or dict among its arguments, or resizes one of them, which later calls would "
+            "not; return the new value, or write into the tensor with copy_",
+            "compile",
+        )
+    return result
+
+
 def record(
     function: Callable[..., Any], structure: Structure, arguments: Sequence[Tensor]
 ) -> tuple[Trace, list[Tensor]]:
     """The trace; and its captured tensors, which it does not keep alive."""
-    tracer = Tracer()
+    tracer = Tracer(guards_for(function, constants(structure)))
 
     def run() -> Trace:
         stand_ins = list(map(tracer.stand_in, arguments))
-        args, kwargs = rebuild(structure, iter(stand_ins))
-        result = function(*args, **kwargs)
+        result = _called(function, structure, stand_ins)
         tracer.require_no_side_effects()
-        return Trace(tracer, stand_ins, result)
+        return Trace(tracer, arguments, stand_ins, result)
 
     _modes.tracers.append(tracer)
     try:
@@ -304,4 +373,6 @@ def record(
             "return it, or write it into a tensor from outside with copy_",
             "compile",
         )
+    trace.guards.finish()
+    trace.side_effect = trace.guards.changed()
     return trace, list(tracer.captured.values())

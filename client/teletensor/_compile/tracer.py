@@ -6,6 +6,7 @@ would stay as it is in every later call, so that is an error.
 """
 
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from teletensor_proto.dtypes import DType
 from teletensor_proto.errors import ArgumentError, DTypeError, GradientError, StateError, shown
 from teletensor_proto.layout import Spec, dense, spanning
 from teletensor_proto.ops import OPS, Call, Op
-from teletensor_proto.ops.manipulation import CLONE
+from teletensor_proto.ops.manipulation import AS_STRIDED, CLONE
 
 from .. import _dispatch, _modes, _storage
 from .._autograd.tape import BARRIER, protect
@@ -24,6 +25,7 @@ from .._queue import OpQueue, ServerTerms
 from .._session import Place, current_queue
 from .._sites import caller_site, line_of
 from .._tensor import Tensor, new_tensor
+from .guards import Guards
 
 _NEVER_COMPUTED = OpQueue(ServerTerms([""]), Options())
 _NEVER_COMPUTED.sever(StateError("the tensor was made while a compiled function was recorded, and has no values"))
@@ -39,7 +41,8 @@ class Leaf:
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, guards: Guards) -> None:
+        self.guards = guards
         self.place: Place | None = None
         self.body: list[Any] = []
         self.cost = 0.0
@@ -49,8 +52,11 @@ class Tracer:
         self.leaves: dict[int, Leaf] = {}
         self.feeds: dict[int, Callable[[], Any]] = {}
         self.constants: list[Tensor] = []
-        self.guards: dict[int, tuple[Callable[[], object], object]] = {}
         self.written: set[_storage.Storage] = set()
+        # Those in which `as_strided` has counted from the start.
+        self.addressed: set[_storage.Storage] = set()
+        # Whether gradients depend on which of its inputs are the same tensor, in a way that `leaves` does not show.
+        self.differentiates = False
         self._made: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}
         self._shared_feeds: dict[Hashable, Tensor] = {}
         self._steady: list[tuple[Callable[[], object], object, str]] = []
@@ -77,6 +83,21 @@ class Tracer:
             self.capture(x)
         for spec in call.outputs:
             self.settle_on(Place(tensors[0]._queue if tensors else current_queue(), spec.device))
+        if op is AS_STRIDED and dict(call.attrs or ()).get("storage_offset") is not None:
+            self.addressed.add(_storage.storage_of(tensors[0]))
+
+    def note_differentiation(self, inputs: Sequence[Tensor]) -> None:
+        self.differentiates = True
+        for x in inputs:
+            self.settle_on(x._place)
+            self.capture(x)
+
+    def note_requires_grad(self, x: Tensor) -> None:
+        """Before it is set."""
+        if x._id in self.stand_ins:
+            self.differentiates = True
+        elif x._id not in self._made:
+            self.guards.watch_state(x, operator.attrgetter("requires_grad"))
 
     def capture(self, x: Tensor) -> None:
         if x._id not in self._made and x._id not in self.captured:
@@ -124,9 +145,6 @@ class Tracer:
             self._shared_feeds[key] = tensor = self._input(place, dense((), dtype, place.device))
             self.feeds[tensor._id] = fetch
         return self._shared_feeds[key]
-
-    def guard(self, owner: object, state: Callable[[], object]) -> None:
-        self.guards.setdefault(id(owner), (state, state()))
 
     def require_steady(self, fetch: Callable[[], object], what: str) -> None:
         self._steady.append((fetch, fetch(), what))

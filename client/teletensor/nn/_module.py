@@ -12,6 +12,9 @@ from .._dtypes import DTypeLike
 from .._modes import active_tracer, no_grad
 from .._tensor import Tensor
 
+# Replaced whenever any module changes. While it stays the same, a compiled function need not look at its modules.
+latest_change = object()
+
 
 class Parameter(Tensor):
     """A leaf tensor that a module lists among its parameters. It shares the elements of `data`."""
@@ -47,8 +50,6 @@ class Module:
     """
 
     training = True
-    # Counted, so that a compiled function can tell that the module has changed.
-    _assignments = 0
     # Each buffer's name, and whether it belongs in the state dict.
     _buffer_names: Mapping[str, bool] = {}
 
@@ -57,18 +58,33 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if tracer := active_tracer():
-            tracer.guard(self, self._frozen_state)
+        self._guard()
         return self.forward(*args, **kwargs)
 
-    def _frozen_state(self) -> tuple[bool, int]:
-        return self.training, self._assignments
+    def _guard(self) -> None:
+        if tracer := active_tracer():
+            tracer.guards.watch_module(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        global latest_change
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise DTypeError(f"{name} is a parameter, and {shown(value)} is not; wrap it in Parameter, or use copy_")
+        if callable(value) and isinstance(getattr(value, "__wrapped__", None), Module):
+            raise DTypeError(
+                f"{name} would hide a module from parameters(), state_dict() and eval(); keep the module itself, and "
+                "wrap its method, as in `block.forward = tt.compile(block.forward)`"
+            )
+        self._guard()
+        is_new = name not in vars(self) or vars(self)[name] is not value
         super().__setattr__(name, value)
-        vars(self)["_assignments"] = self._assignments + (name != "training")
+        if is_new:
+            latest_change = object()
+
+    def __delattr__(self, name: str) -> None:
+        global latest_change
+        self._guard()
+        super().__delattr__(name)
+        latest_change = object()
 
     def __repr__(self) -> str:
         children = "".join(f"\n({name}): {child!r}" for name, child in self._members(Module))
@@ -86,6 +102,7 @@ class Module:
         self._buffer_names = {**self._buffer_names, name: persistent}
 
     def _members(self, kind: type[Any]) -> list[tuple[str, Any]]:
+        self._guard()
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
 
     def _own_buffers(self, persistent_only: bool = False) -> list[tuple[str, Tensor]]:
