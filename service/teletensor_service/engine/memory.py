@@ -1,8 +1,10 @@
 """Device memory: refcounted buffers, a pool of idle ones, the limit that covers both, and tenants' quotas."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
+from typing import Protocol
 
 import numpy as np
 
@@ -29,6 +31,12 @@ class Account:
     kernels: int = 0
 
 
+class Watcher(Protocol):
+    """Keeps arrays on a buffer without owning it."""
+
+    def let_go(self, buffer: "Buffer") -> None: ...
+
+
 class Buffer:
     """Memory that `owners` storages share until one of them is written."""
 
@@ -37,6 +45,7 @@ class Buffer:
         "_backend",
         "_memory",
         "_spec",
+        "_watchers",
         "account",
         "capacity",
         "is_lent",
@@ -53,6 +62,7 @@ class Buffer:
         self._memory: Memory = backend.allocate(capacity)
         self._spec: Spec | None = None
         self._array: Array = None
+        self._watchers: weakref.WeakSet[Watcher] | None = None
         self.capacity = capacity
         self.nbytes = 0
         self.owners = 0
@@ -72,6 +82,16 @@ class Buffer:
             self._array = self._backend.view(self._memory, spec)
             self._spec = spec
         return self._array
+
+    def watch(self, watcher: Watcher) -> None:
+        if self._watchers is None:
+            self._watchers = weakref.WeakSet()
+        self._watchers.add(watcher)
+
+    def drop(self) -> None:
+        """It leaves the pool, and nothing may keep its memory from going back to the system."""
+        for watcher in list(self._watchers or ()):
+            watcher.let_go(self)
 
 
 class ObjectBuffer(Buffer):
@@ -184,6 +204,10 @@ class Pool:
 
     def trim(self) -> None:
         """Give back to the system what has been idle since before the last call."""
+        for idle in self._idle.values():
+            for buffer in idle:
+                if buffer.period != self._period:
+                    buffer.drop()
         recent = {size: [each for each in idle if each.period == self._period] for size, idle in self._idle.items()}
         self._idle = {size: idle for size, idle in recent.items() if idle}
         self.idle_bytes = sum(size * len(idle) for size, idle in self._idle.items())
@@ -208,7 +232,7 @@ class Pool:
 
     def _shrink_to(self, idle_bytes: int) -> None:
         while self.idle_bytes > idle_bytes:
-            self._take_idle(next(iter(self._idle)))
+            self._take_idle(next(iter(self._idle))).drop()
 
     def _make_room_in_quota(self, capacity: int, account: Account) -> None:
         share = account.share

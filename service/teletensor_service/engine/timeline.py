@@ -12,6 +12,7 @@ class Timeline:
     def __init__(self, most_events: int) -> None:
         self._started = time.monotonic()
         self._most_events = min(most_events, _MOST_EVENTS)
+        self._last_ended = self._started
         self._events: list[tuple[str, int | None, float, float]] = []
         # By op: how often it ran, and its seconds.
         self._totals: dict[str, tuple[int, float]] = {}
@@ -21,6 +22,8 @@ class Timeline:
         self._totals[op] = count + times, total + seconds
 
     def note(self, origin: Origin, ended: float, seconds: float) -> None:
+        # A call's own time lies between its steps, and viewers cannot show events that partly overlap.
+        seconds, self._last_ended = max(min(seconds, ended - self._last_ended), 0), ended
         if len(self._events) < self._most_events:
             self._events.append(((origin.op or "")[:60], origin.site, ended - seconds - self._started, seconds))
 

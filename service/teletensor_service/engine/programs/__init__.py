@@ -1,4 +1,7 @@
-"""Compiled programs: `definition` is what a client sends, `blueprint` plans it once, and `replay` runs the plan."""
+"""Compiled programs: `definition` is what a client sends, `blueprint` plans it once, and `replay` runs the plan.
+
+`fallback` runs a call that meets an error.
+"""
 
 from .interpreter import ProgramInterpreter
 

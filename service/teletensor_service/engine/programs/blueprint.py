@@ -14,6 +14,7 @@ from teletensor_proto.dtypes import UINT8, DType
 from teletensor_proto.errors import ArgumentError, DTypeError
 from teletensor_proto.layout import Shape, Spec, dense
 from teletensor_proto.ops import Call, IndexLimit
+from teletensor_proto.ops.manipulation import CLONE
 
 from ...backends.graph import Graph
 from ...backends.interface import Backend
@@ -22,10 +23,12 @@ from ..indices import unproven
 from ..interpreter import Interpreter
 from ..marks import Check, InheritedError, Origin
 from ..memory import Buffer, Pool
-from ..planner import Plans
+from ..planner import Planner, Plans
+from ..run import Run
 from ..shares import Share
 from ..storage import Handle, HandleTable, Operand, Storage
-from .definition import Definition
+from .definition import Definition, targets_of, with_frees
+from .pacing import Pausable
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +57,8 @@ class IndexCheck(NamedTuple):
 
 class Note(NamedTuple):
     step: Fused | Named | IndexCheck
-    origin: Origin
+    # The ops that it is for. Notes for the same ops have the same object.
+    origins: tuple[Origin, ...]
     # Of the ops since the last note.
     work: int
 
@@ -77,11 +81,22 @@ class Output(NamedTuple):
     storage: int
 
 
+class Write(NamedTuple):
+    """An op of the body that writes to inputs."""
+
+    position: int
+    # The inputs' numbers.
+    targets: Sequence[int]
+    # The position of the note that completes it.
+    note: int
+
+
 class Blueprint(NamedTuple):
     notes: Sequence[Note]
     # For each captured tensor and then each argument. Captured views of one storage have one block.
     inputs: Sequence[Block]
     written: frozenset[Block]
+    writes: Sequence[Write]
     outputs: Sequence[Output]
     work: int
 
@@ -97,11 +112,11 @@ class _Notebook:
         self.work_per_second = real.work_per_second
         self.kernels = {name: functools.partial(self._kernel, name) for name in real.kernels}
         self.notes: list[Note] = []
-        self.origin = Origin(None, None)
+        self.origins: tuple[Origin, ...] = ()
         self.work = 0
 
     def note(self, step: Fused | Named | IndexCheck) -> None:
-        self.notes.append(Note(step, self.origin, self.work))
+        self.notes.append(Note(step, self.origins, self.work))
         self.work = 0
 
     def allocate(self, nbytes: int) -> Block:
@@ -158,12 +173,36 @@ class _Table(HandleTable):
         return self.copied(handle.storage) if handle.storage in self.written else super().share(handle)
 
 
-class _Draughtsman(Interpreter):
+class _NotingPlanner(Planner):
     notebook: _Notebook
 
+    def _finish(self, run: Run) -> None:
+        ends = (run.reduced and run.reduced.result, run.assigned)
+        of_run = tuple(each.origin for each in (*run.results.values(), *ends) if each)
+        of_next_op, self.notebook.origins = self.notebook.origins, of_run
+        super()._finish(run)
+        self.notebook.origins = of_next_op
+
+
+class _Draughtsman(Interpreter):
+    def __init__(self, table: HandleTable, notebook: _Notebook) -> None:
+        plans = Plans(table.pool.backend, 1)
+        super().__init__(table, plans, {})
+        self.planner = planner = _NotingPlanner(table, plans)
+        self.notebook = planner.notebook = notebook
+        self.job_checks, self.most_handles = [], 1 << 60
+        self.writes: list[Write] = []
+        self._position = 0
+        self._inputs = {handle.storage: number for number, handle in table.handles.items()}
+
     def _execute(self, instruction: Any, freed: Sequence[int]) -> None:
-        self.notebook.origin = Origin(instruction[0], instruction[4])
+        self.notebook.origins = (Origin(instruction[0], instruction[4]),)
         super()._execute(instruction, freed)
+        storages = (self.table.handles[target].storage for target in targets_of(instruction))
+        if targets := [self._inputs[storage] for storage in storages if storage in self._inputs]:
+            # A write that has joined the open run ends it, so that is the next note.
+            self.writes.append(Write(self._position, targets, len(self.notebook.notes) - (not self.planner.run)))
+        self._position += 1
 
     def _bound_work(self, call: Call, operands: Sequence[object]) -> None:
         if call.on_objects:
@@ -177,20 +216,7 @@ class _Draughtsman(Interpreter):
         return ()
 
 
-def _with_frees(definition: Definition, inputs: int) -> list[Any]:
-    last_use = {
-        value: at
-        for at, (_, outputs, operands, _, _) in enumerate(definition.body)
-        for value in (*outputs, *operands)
-        if type(value) is int
-    }
-    groups = [[instruction] for instruction in definition.body]
-    for value in sorted(last_use.keys() - {*definition.outputs, *range(inputs + 1)}):
-        groups[last_use[value]].append(value)
-    return [each for group in groups for each in group]
-
-
-def plan(definition: Definition, captured: Sequence[Handle], real: HandleTable) -> Blueprint:
+def plan(definition: Definition, captured: Sequence[Handle], real: HandleTable) -> Pausable[Blueprint]:
     notebook = _Notebook(real.pool.backend)
     backend = cast(Backend, notebook)
     table = _Table(_NeverReusing(backend, 1 << 100, lambda *_: None), Share(""), real.limits)
@@ -211,9 +237,11 @@ def plan(definition: Definition, captured: Sequence[Handle], real: HandleTable) 
     for storage in table.written:
         storage.read_only = False
 
-    draughtsman = _Draughtsman(table, Plans(backend, 1), {})
-    draughtsman.notebook, draughtsman.job_checks, draughtsman.most_handles = notebook, [], 1 << 60
-    draughtsman.advance(_with_frees(definition, len(inputs)), 0, math.inf)
+    draughtsman, position = _Draughtsman(table, notebook), 0
+    instructions = yield from with_frees(definition)
+    while position < len(instructions):
+        position = draughtsman.advance(instructions, position, -math.inf)
+        yield
     draughtsman.planner.close()
     if table.first_failure:
         raise InheritedError(table.first_failure)
@@ -227,12 +255,15 @@ def plan(definition: Definition, captured: Sequence[Handle], real: HandleTable) 
             raise ArgumentError(f"the program has no value {number} to give")
         handle = table.handles[number]
         if handle.storage not in storages:
+            notebook.origins = (Origin(CLONE.name, None),)
             own = table.copied(handle.storage) if handle.buffer in of_inputs else handle.storage
             storages[handle.storage] = len(storages), own
         position, storage = storages[handle.storage]
         ref = Handle(storage, handle.spec).array()
         ref.block.nbytes = cast(Buffer, storage.buffer).nbytes
         outputs.append(Output(ref, position))
+        yield
     blocks = [handle.array().block for handle in inputs]
     written = frozenset(blocks[number - 1] for number in definition.written)
-    return Blueprint(notebook.notes, blocks, written, outputs, sum(note.work for note in notebook.notes))
+    work = sum([note.work for note in notebook.notes])
+    return Blueprint(notebook.notes, blocks, written, draughtsman.writes, outputs, work)

@@ -1,26 +1,29 @@
 """The instructions that define and call programs.
 
 A program is a handle that holds no elements, so it is freed, routed and counted like any other. A call is one op that
-may span several slices. It stops at its first failure, which marks all its outputs and all that it would write.
+may span several slices. One that meets an error goes on op by op, so that it marks only what depends on that.
 """
 
+import array
 import collections
 import time
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from teletensor_proto import dtypes, wire
-from teletensor_proto.errors import ArgumentError, MalformedError, ReadOnlyError, TooLargeError
+from teletensor_proto.errors import ArgumentError, MalformedError, OutOfMemoryError, ReadOnlyError, TooLargeError
 from teletensor_proto.layout import Spec, dense
 
 from ..interpreter import QUICK_WORK, Interpreter, PauseError, scalar_array
-from ..marks import Failure, InheritedError, Marks, Origin, merged
+from ..marks import Check, Failure, InheritedError, Marks, Origin, merged
 from ..planner import Plans
 from ..storage import Handle, HandleTable, Operand, Storage, inherited_checks
 from . import blueprint
 from .definition import Definition, parse
-from .replay import Replay
+from .fallback import Fallback, Progress
+from .pacing import Pausable, paced
+from .replay import Replay, StoppedError
 from .workspace import Workspace
 
 _QUICK_STEPS = 32
@@ -32,10 +35,18 @@ class _Program(Marks):
 
     def __init__(self, definition: Definition) -> None:
         super().__init__(Failure(ArgumentError("a program is not a tensor"), Origin(None, None)))
-        self.definition = definition
+        # There is none if it found no room. Its calls then fail, and still have to mark what they would write.
+        self.definition: Definition | None = definition
+        first = len(definition.captured)
+        self.written_ids = array.array("q", [definition.captured[n - 1] for n in definition.written if n <= first])
+        self.written_operands = array.array("I", [n - first for n in definition.written if n > first])
         self.replay: Replay | None = None
         # The layout and storage that each captured tensor was planned with.
         self.planned: list[tuple[Spec, Storage]] = []
+
+
+def _origin(name: str, site: object) -> Origin:
+    return Origin(name, site if type(site) is int else None)
 
 
 def _fits(given: Spec, planned: Spec) -> bool:
@@ -51,20 +62,20 @@ class ProgramInterpreter(Interpreter):
         super().__init__(table, plans, tables)
         self._programs: weakref.WeakSet[_Program] = weakref.WeakSet()
         self._workspace = Workspace(table)
-        self._running: Generator[None, None, None] | None = None
+        self._running: Pausable[None] | None = None
         self._called_at = 0.0
 
     def release_workspace(self, if_unused: bool = False) -> None:
         if self._workspace.arena is None or self._running is not None:
             return
         if not (if_unused and self._programs and time.monotonic() - self._called_at < _IDLE_WORKSPACE_SECONDS):
-            self._unbind()
-            self._workspace.release()
+            self._drop_workspace()
 
-    def _unbind(self) -> None:
+    def _drop_workspace(self) -> None:
         for program in self._programs:
             if program.replay is not None:
                 program.replay.unbind()
+        self._workspace.release()
 
     def discard(self) -> None:
         """Drop all that has not run, and free everything."""
@@ -80,33 +91,45 @@ class ProgramInterpreter(Interpreter):
 
     def _transfer(self, name: Any, outputs: Any, operands: Any, attrs: Any, site: Any) -> None:
         if name == wire.CALL and operands and len(set(outputs)) == len(outputs):
-            self._running = self._running or self._call(outputs, operands)
-            try:
-                next(self._running)
-            except StopIteration:
-                self._running = None
-            else:
-                raise PauseError
+            self._running = self._running or self._call(outputs, operands, site)
         elif name == wire.PROGRAM and len(outputs) == 1:
-            if self.quick_only:
-                raise PauseError
-            self._define(outputs[0], operands, attrs)
+            self._running = self._running or self._define(outputs[0], operands, attrs, site)
         else:
             super()._transfer(name, outputs, operands, attrs, site)
+            return
+        try:
+            next(self._running)
+        except StopIteration:
+            self._running = None
+        else:
+            raise PauseError
 
-    def _define(self, program_id: int, captured: Any, attrs: Any) -> None:
-        limits, device = self.table.limits, self._backend.device
+    def _present_deadline(self) -> float:
+        return self._deadline
+
+    def _define(self, program_id: int, captured: Any, attrs: Any, site: Any) -> Pausable[None]:
+        if self.quick_only:
+            yield
+        table, limits, device = self.table, self.table.limits, self._backend.device
         if len(self._programs) >= limits.programs:
             raise TooLargeError(f"a session may have {limits.programs:,} compiled programs (--max-programs)")
-        self._programs.add(program := _Program(parse(captured, attrs, device, limits.batch_ops)))
-        self.table.handles[program_id] = Handle(Storage(marks=program), dense((), dtypes.BOOL, device))
+        definition = yield from paced(parse(captured, attrs, device, limits.batch_ops), self._present_deadline)
+        self._programs.add(program := _Program(definition))
+        table.handles[program_id] = handle = Handle(Storage(marks=program), dense((), dtypes.BOOL, device))
+        try:
+            handle.storage.buffer = table.pool.acquire_objects(0, table.account)
+            table.pool.charge(handle.storage.buffer, definition.nbytes)
+        except OutOfMemoryError:
+            refusal = table.pool.refusal(definition.nbytes, table.account.share)
+            program.definition, program.failure = None, Failure(refusal, _origin(wire.PROGRAM, site))
+            table.first_failure = table.first_failure or program.failure
 
-    def _program(self, program_id: object) -> _Program:
+    def _program(self, program_id: object) -> tuple[_Program, Definition]:
         handle = self.table.find(program_id)
-        if not isinstance(program := handle.storage.marks, _Program):
+        if not isinstance(program := handle.storage.marks, _Program) or program.definition is None:
             inherited_checks([handle])
             raise MalformedError("the first operand of a call is a program")
-        return program
+        return program, program.definition
 
     def _arguments(self, definition: Definition, given: Sequence[Any]) -> list[Operand]:
         if len(given) != len(definition.arguments):
@@ -115,9 +138,8 @@ class ProgramInterpreter(Interpreter):
         for reference, spec in zip(given, definition.arguments, strict=True):
             if type(reference) is int:
                 arguments.append(handle := self.table.find(reference))
-                if handle.storage.marks is not None:
-                    inherited_checks([handle])
-                if not _fits(handle.spec, spec):
+                # A tensor that has failed has no layout.
+                if not (_fits(handle.spec, spec) or (handle.storage.marks and handle.storage.marks.failure)):
                     raise ArgumentError(
                         f"the program takes {spec.dtype} of shape {spec.shape} and strides {spec.strides}"
                     )
@@ -127,12 +149,11 @@ class ProgramInterpreter(Interpreter):
                 arguments.append(scalar_array(number, spec.dtype))
         return arguments
 
-    def _replay(self, program: _Program, captured: list[Handle]) -> Replay:
-        layouts = [(handle.spec, handle.storage) for handle in captured]
-        if program.replay is None or layouts != program.planned:
-            planned = blueprint.plan(program.definition, captured, self.table)
-            program.replay, program.planned = Replay(planned, program.definition.arguments, self.table), layouts
-        return program.replay
+    def _plan(self, definition: Definition, captured: list[Handle]) -> Pausable[Replay]:
+        planned = yield from blueprint.plan(definition, captured, self.table)
+        replay = Replay(planned, definition.arguments, self.table, self.planner)
+        yield from replay.lay_out()
+        return replay
 
     def _prepare_writes(self, definition: Definition, inputs: Sequence[Any]) -> None:
         """The plan takes each argument for a tensor of its own, which matters only where one of two is written."""
@@ -154,9 +175,9 @@ class ProgramInterpreter(Interpreter):
                 with self.table.writing(target, replaces=False):
                     pass  # it now has a buffer of its own
 
-    def _call(self, outputs: Sequence[int], operands: Sequence[Any]) -> Generator[None, None, None]:
-        table, program = self.table, self._program(operands[0])
-        definition, known = program.definition, program.replay
+    def _call(self, outputs: Sequence[int], operands: Sequence[Any], site: Any) -> Pausable[None]:
+        table, (program, definition) = self.table, self._program(operands[0])
+        known = program.replay
         is_quick = (
             known and not self.planner.run and len(known.blueprint.notes) <= _QUICK_STEPS and not definition.written
         )
@@ -167,21 +188,55 @@ class ProgramInterpreter(Interpreter):
         self.planner.close()
         captured = list(map(table.find, definition.captured))
         inputs = [*captured, *self._arguments(definition, operands[1:])]
-        checks = list(inherited_checks(inputs))
-        replay = self._replay(program, captured)
+        try:
+            used = [x for at, x in enumerate(inputs) if at not in definition.unused] if definition.unused else inputs
+            if used is not inputs:
+                inherited_checks(inputs)
+            checks = list(inherited_checks(used))
+        except InheritedError as error:
+            progress = Progress(error.failure, {}, {})
+        else:
+            layouts = [(handle.spec, handle.storage) for handle in captured]
+            if known is None or layouts != program.planned:
+                known = program.replay = None
+                if self.quick_only:
+                    yield
+                known = yield from paced(self._plan(definition, captured), self._present_deadline)
+                program.replay, program.planned = known, layouts
+            try:
+                results = yield from self._replay(known, definition, inputs, checks)
+            except StoppedError as error:
+                progress = error.progress
+            except OutOfMemoryError as error:
+                progress = Progress(Failure(error, _origin(wire.CALL, site)), {}, {})
+                self._drop_workspace()
+            else:
+                table.handles.update(zip(outputs, results, strict=True))
+                return
+        if self.job_checks is not None:  # a strict job ends with its first failure anyway
+            raise InheritedError(progress.failure)
+        if self.quick_only:
+            yield
+        fallback = Fallback(self, self._plans, progress)
+        results = yield from paced(fallback.run(definition, inputs), self._present_deadline)
+        table.handles.update(zip(outputs, results, strict=True))
+
+    def _replay(
+        self, replay: Replay, definition: Definition, inputs: Sequence[Operand], checks: list[Check]
+    ) -> Pausable[list[Handle]]:
         self._pace(replay.blueprint.work)
         if definition.written:
             self._prepare_writes(definition, inputs)
         if not self._workspace.fits(replay.nbytes):
-            self._unbind()
+            self._drop_workspace()
             self._workspace.renew(replay.nbytes)
         self._called_at = time.monotonic()
-        results = yield from replay.run(inputs, checks, self._workspace, lambda: self._deadline)
-        table.handles.update(zip(outputs, results, strict=True))
+        results = yield from replay.run(inputs, checks, self._workspace, self._present_deadline)
         if self.job_checks is not None:
             self.job_checks += checks
         for handle in results if checks else ():
             handle.storage.marks = Marks(checks=merged(checks))
+        return results
 
     def _fail(self, instruction: Any, error: Exception) -> None:
         self._stop()
@@ -195,7 +250,7 @@ class ProgramInterpreter(Interpreter):
         handles = self.table.handles
         holder = handles.get(operands[0]) if type(operands[0]) is int else None
         if holder is not None and isinstance(program := holder.storage.marks, _Program):
-            inputs = [*program.definition.captured, *operands[1:]]
-            for reference in (each for at, each in enumerate(inputs, 1) if at in program.definition.written):
+            arguments = [operands[at] for at in program.written_operands if at < len(operands)]
+            for reference in (*program.written_ids, *arguments):
                 target = handles.get(reference) if type(reference) is int else None
                 self.table.fail_write(None if target is None or target.storage.read_only else target, failure)

@@ -12,17 +12,19 @@ from ...backends.interface import Array, Scratch
 from ..memory import ALIGNMENT, Buffer
 from ..storage import HandleTable
 from .blueprint import Block
+from .pacing import Pausable
 
 # Keeps planning linear, whatever the program.
 _GAPS_TRIED = 256
 
 
-def arrange(lives: Mapping[Block, tuple[int, int]]) -> tuple[dict[Block, int], int]:
+def arrange(lives: Mapping[Block, tuple[int, int]]) -> Pausable[tuple[dict[Block, int], int]]:
     """An offset for each block, given its first and last step, so that none meets another; and the bytes for all."""
     starting, ending = collections.defaultdict(list), collections.defaultdict(list)
     for block, (first, last) in lives.items():
         starting[first].append(block)
         ending[last].append(block)
+        yield
     offsets: dict[Block, int] = {}
     # Sorted, and never adjacent. The last has no end.
     gaps: list[tuple[int, float]] = [(0, math.inf)]
@@ -35,6 +37,7 @@ def arrange(lives: Mapping[Block, tuple[int, int]]) -> tuple[dict[Block, int], i
             start, stop = gaps[at]
             offsets[block], size = start, max(size, start + length)
             gaps[at : at + 1] = [(start + length, stop)] if start + length < stop else []
+            yield
         for block in ending[step]:
             start, stop = offsets[block], offsets[block] + _padded(block)
             first = last = bisect.bisect(gaps, (start,))
