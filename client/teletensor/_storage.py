@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from teletensor_proto.ops import manipulation, params
 
 from . import _creation, _dispatch, _tensor, _transfer
 from ._request import Request
+from ._sharded.hooks import require_whole
 
 if TYPE_CHECKING:
     from ._autograd.tape import Edge, Saved
@@ -93,6 +94,13 @@ def storage_of(x: "Tensor") -> Storage:
     return x._storage
 
 
+def discard_prefetched(written: Iterable[object]) -> None:
+    """Call once a write is queued: until then, another thread can get a prefetch in ahead of it."""
+    for x in written:
+        if (storage := getattr(x, "_storage", None)) is not None:
+            storage.prefetched = None
+
+
 def _buffers(*tensors: "Tensor") -> list[tuple[int, bool]]:
     """For each: a number that tensors on one buffer have in common, and whether an op could reuse it."""
     queue = _dispatch.queue_of(tensors)
@@ -124,6 +132,7 @@ def shares_memory(x1: "Tensor", x2: "Tensor", /) -> bool:
     It waits once, unless the layouts or their being views of one another give the answer.
     """
     if not (isinstance(x1, _tensor.Tensor) and isinstance(x2, _tensor.Tensor)):
+        require_whole((x1, x2), "shares_memory")
         raise DTypeError("takes two tensors", "shares_memory")
     for x in (x1, x2):
         x._queue.require_open()
@@ -145,6 +154,7 @@ def as_strided(
 
     The offset is by default that of `x`. A view whose elements repeat cannot be written.
     """
+    require_whole((x,), "as_strided")
     x = _creation.asarray(x)
     layout = {"shape": shape, "strides": strides, "storage_offset": storage_offset}
     try:

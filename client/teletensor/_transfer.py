@@ -15,6 +15,7 @@ from teletensor_proto.errors import (
     DTypeError,
     OutOfMemoryError,
     SessionEndedError,
+    StateError,
     TeletensorError,
     TooLargeError,
     format_bytes,
@@ -28,6 +29,7 @@ from . import _dispatch, _modes, _storage, _tensor
 from ._queue import COST_PER_BYTE, OpQueue
 from ._request import Request
 from ._session import Place
+from ._sharded.hooks import require_whole
 from ._sites import caller_site
 
 if TYPE_CHECKING:
@@ -263,16 +265,22 @@ def _download_mixed(tensors: Sequence["Tensor"]) -> list[HostArray]:
 
 def prefetch(x: "Tensor") -> None:
     """The server does not take an error in these as raised, since the program may never ask for them."""
+    if _modes.active_tracer():
+        advice = "return the tensor, and prefetch the result outside"
+        raise StateError(f"a function that is being compiled has no values to fetch yet; {advice}", "prefetch")
     storage = _storage.storage_of(x)
     if not dtypes.is_object(x.dtype) and x._id not in (storage.prefetched or ()):
         if x.nbytes > _MOST_PREFETCHED_BYTES:
             raise TooLargeError(f"takes at most {format_bytes(_MOST_PREFETCHED_BYTES)}; prefetch a part", "prefetch")
         # A write drops this dict, also one from another thread that comes between the requests.
-        started = storage.prefetched = storage.prefetched or {}
+        if (started := storage.prefetched) is None:
+            started = storage.prefetched = {}
         started[x._id] = list(map(x._queue.submit, read_requests((x,), wire.PEEK)))
 
 
 def _take_prefetched(x: "Tensor") -> list[Request] | None:
+    if _modes.active_tracer():  # the ordinary read refuses, where this would freeze the value into the recording
+        return None
     started = x._storage and x._storage.prefetched
     requests = started.pop(x._id, None) if started and x._queue.end_error is None else None
     if requests and requests[-1].reply is None:
@@ -336,10 +344,12 @@ async def download_async(tensors: Sequence["Tensor"]) -> list[HostArray]:
 
 def _to_read(tensors: Any) -> list["Tensor"]:
     if not (hasattr(tensors, "keys") or isinstance(tensors, Sequence)):
+        require_whole((tensors,), "read")
         raise DTypeError(f"takes a list or a dict of tensors, not a {type(tensors).__name__}; try into_data()", "read")
     values = list(tensors.values() if hasattr(tensors, "keys") else tensors)
     for value in values:
         if not isinstance(value, _tensor.Tensor):
+            require_whole((value,), "read")
             raise DTypeError(f"expected a tensor, but got {shown(value)}", "read")
     return values
 

@@ -1,6 +1,7 @@
 """`prefetch` starts a read, and never changes what a read gives."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -47,3 +48,37 @@ def test_strings_are_read_as_usual_and_a_huge_tensor_is_refused(session):
     assert tt.asarray(["a"]).prefetch().tolist() == ["a"]
     with pytest.raises(ValueError, match="prefetch a part"):
         tt.broadcast_to(tt.ones(1), 1 << 30).prefetch()
+
+
+@pytest.mark.parametrize("way", ["in place", "assign", "step", "compiled"])
+def test_one_that_another_thread_gets_in_just_ahead_of_a_write_is_discarded(session, monkeypatch, way):
+    x = tt.nn.Parameter(tt.zeros(2))
+    x.grad = tt.full(2, -1.0)
+    write = {
+        "in place": lambda: x.__iadd__(1),
+        "assign": lambda: x.__setitem__(..., 1),
+        "step": tt.optim.SGD([x], lr=1).step,
+        "compiled": tt.compile(lambda: x.__iadd__(1)),
+    }[way]
+    append = x._queue.append
+
+    def append_after_a_prefetch(*arguments):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(x.prefetch).result()
+        append(*arguments)
+
+    with tt.no_grad(), monkeypatch.context() as patch:
+        patch.setattr(x._queue, "append", append_after_a_prefetch)
+        write()
+    assert x.tolist() == [1, 1]
+
+
+def test_a_recording_can_neither_prefetch_nor_read_what_was_prefetched(session):
+    scale = tt.asarray(2.0).prefetch()
+    for read in (scale.item, lambda: asyncio.run(scale.into_data_async())):
+        with pytest.raises(RuntimeError, match="cannot read a value"):
+            tt.compile(lambda x, read=read: x * read())(tt.ones(1))
+    for function in (lambda x: (x + 1).prefetch(), lambda x: scale.prefetch()):
+        with pytest.raises(RuntimeError, match=r"prefetch: .* prefetch the result outside"):
+            tt.compile(function)(tt.ones(1))
+    assert scale.item() == 2
