@@ -61,6 +61,20 @@ def test_softmax_and_layer_norm_agree_with_numpy_in_any_layout(shape, native, pl
         assert_identical(result(native, name, shape, np.asfortranarray(x), *operands, **arguments), ours)
 
 
+@pytest.mark.parametrize("length", [3, 768, 70_001])
+def test_layer_norm_keeps_its_tolerance_whatever_the_mean(length, native, plain):
+    means = np.array([[0], [0.1], [1234.567], [-1e6 - 0.1], [3e7]], F32)
+    one_apart = means.repeat(length, 1)
+    one_apart[:, 0] = np.nextafter(one_apart[:, 0], np.float32(np.inf))
+    x = np.concatenate([means.repeat(length, 1), one_apart, means + sample((5, length), F32)])
+    centred = x - x.mean(axis=1, keepdims=True, dtype=float)
+    exact = centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5)
+    for backend in (native, plain):
+        out = result(backend, "layer_norm", x.shape, x, np.array(1, F32), np.array(0, F32), rank=1, eps=1e-5)
+        assert not out[:5].any()
+        assert_close(out, exact.astype(F32), steps=16)
+
+
 def test_softmax_keeps_the_digits_of_tiny_probabilities(native):
     x = np.linspace(-110, 0, 5000, dtype=F32)
     expected = scipy.special.softmax(x.astype(float))

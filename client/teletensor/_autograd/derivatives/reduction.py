@@ -76,7 +76,10 @@ def _standardized(x: Tensor, normalized_shape: Shape, eps: float) -> Tensor:
 
 def _layer_norm(grad: Tensor, x: Tensor, weight: Tensor | float, normalized_shape: Shape, eps: float) -> Tensor:
     axes = tuple(range(-len(normalized_shape), 0))
-    centred = as_wide(x) - as_wide(x).mean(axes, keepdims=True)
+    # From the row's first element, since the rounding of a large mean can exceed the row's spread.
+    shifted = as_wide(x) - as_wide(x[(..., *[slice(1)] * len(axes))])
+    centred = shifted - shifted.mean(axes, keepdims=True)
+    del shifted  # so that the server can write over it
     precision = 1 / ((centred * centred).mean(axes, keepdims=True) + eps)
     scaled = as_wide(grad) * weight
     level = scaled.mean(axes, keepdims=True)

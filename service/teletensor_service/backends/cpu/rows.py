@@ -82,7 +82,8 @@ def layer_norm(
             library.run_alone(call)
             return
         length = rows.shape[1]
-        rows -= rows.sum(axis=1, keepdims=True) / length
+        for _ in range(2):  # the rounding of a large mean can exceed the row's spread
+            rows -= rows.sum(axis=1, keepdims=True) / length
         pieces = (rows[:, start : start + BLOCK_ELEMENTS] for start in range(0, length, BLOCK_ELEMENTS))
         squares = np.sum([np.square(piece).sum(axis=1, keepdims=True) for piece in pieces], axis=0)
         rows *= 1 / np.sqrt(squares / length + eps)

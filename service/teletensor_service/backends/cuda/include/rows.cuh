@@ -58,12 +58,14 @@ template <class T, class Weight, class Bias> DEVICE void layer_norm(Words words)
     for_each_row<4>(words + 1, [=](const Row<4>& row) {
         W length = W(row.along.count());
         auto x = [](Cursor<4> cursor) { return widen(load<T>(cursor.at[1])); };
-        W mean = row.sum<W>(x) / length;
-        W variance = row.sum<W>([=](Cursor<4> cursor) { return op::square(x(cursor) - mean); }) / length;
+        // The rounding of a large mean can exceed the row's spread, so `rest` is the part that `centre` misses.
+        W centre = row.sum<W>(x) / length;
+        W rest = row.sum<W>([=](Cursor<4> cursor) { return x(cursor) - centre; }) / length;
+        W variance = row.sum<W>([=](Cursor<4> cursor) { return op::square(x(cursor) - centre - rest); }) / length;
         W scale = 1 / op::sqrt(variance + eps);
         row.each([=](Cursor<4> cursor) {
             W weight = cast<W>(load<Weight>(cursor.at[2])), bias = cast<W>(load<Bias>(cursor.at[3]));
-            store(cursor.at[0], cast<T>((x(cursor) - mean) * scale * weight + bias));
+            store(cursor.at[0], cast<T>((x(cursor) - centre - rest) * scale * weight + bias));
         });
     });
 }

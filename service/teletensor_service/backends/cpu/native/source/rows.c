@@ -51,18 +51,22 @@ typedef struct {
     double eps;
 } layer_norm_arguments;
 
-/* The mean of x - centre, or of its square. */
-INLINE double moment(const float *x, word length, float centre, int squared) {
-    double total = 0;
+typedef struct {
+    double mean, mean_square;
+} moments;
+
+/* Of x - centre. */
+INLINE moments moments_of(const float *x, word length, float centre) {
+    double total = 0, total_squares = 0;
     for (word start = 0; start < length; start += STRETCH) {
-        vec sum = {0};
+        vec sum = {0}, squares = {0};
         for (word at = start, end = least(start + STRETCH, length); at < end; at += LANES) {
             vec value = load(x + at, end - at, centre) - centre;
-            sum += squared ? value * value : value;
+            sum += value, squares += value * value;
         }
-        total += lane_sum(sum);
+        total += lane_sum(sum), total_squares += lane_sum(squares);
     }
-    return total / length;
+    return (moments){total / length, total_squares / length};
 }
 
 void layer_norm(const void *arguments, word first, word last) {
@@ -70,11 +74,18 @@ void layer_norm(const void *arguments, word first, word last) {
     for (word row = first; row < last; row++) {
         const float *x = a.x + row * a.length;
         float *out = a.out + row * a.length;
-        float mean = moment(x, a.length, 0, 0), scale = 1 / sqrt(moment(x, a.length, mean, 1) + a.eps);
+        /* The rounding of a large mean can exceed the row's spread, so `rest` is the part that `centre` misses. */
+        float centre = moments_of(x, a.length, 0).mean;
+        moments centred = moments_of(x, a.length, centre);
+        /* Where `centre` misses by more than the spread, the variance below would cancel. */
+        if (2 * centred.mean * centred.mean > centred.mean_square)
+            centred = moments_of(x, a.length, centre += centred.mean);
+        double variance = centred.mean_square - centred.mean * centred.mean;
+        float rest = centred.mean, scale = 1 / sqrt((variance < 0 ? 0 : variance) + a.eps);
         for (word at = 0, left = a.length; left > 0; at += LANES, left -= LANES) {
             vec weight = a.one_weight ? all(*a.weight) : load(a.weight + at, left, 0);
             vec bias = a.one_bias ? all(*a.bias) : load(a.bias + at, left, 0);
-            store(out + at, left, mul_add((load(x + at, left, 0) - mean) * scale, weight, bias));
+            store(out + at, left, mul_add((load(x + at, left, 0) - centre - rest) * scale, weight, bias));
         }
     }
 }
