@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from teletensor_proto import wire
 from teletensor_proto.errors import StateError, TeletensorError, format_bytes
@@ -49,24 +49,23 @@ def _by_amount(figures: dict[str, tuple[int, Any]]) -> dict[str, tuple[int, Any]
     return dict(sorted(figures.items(), key=lambda item: -item[1][1]))
 
 
-class Profile:
-    """What `profile` gives. Its figures are there once the `with` block has ended, and `str` of it is the report."""
-
+class _Figures(NamedTuple):
     seconds: float
-    """From the start of the block until its queued work had run."""
     ops: dict[str, tuple[int, float]]
-    """By op: how often it ran, and its seconds on the server. Fused ops share their kernel's time equally."""
     round_trips: dict[str, tuple[int, float]]
-    """By line of code: how often it waited for an answer, and for how many seconds."""
     live: dict[str, tuple[int, int]]
-    """By line of code: the tensors made there that are still alive, and their bytes. Views of one count once."""
     bytes_uploaded: int
     bytes_downloaded: int
 
+
+class Profile:
+    """What `profile` gives. Its figures are there once the `with` block has ended, and `str` of it is the report."""
+
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
-        self.seconds, self.bytes_uploaded, self.bytes_downloaded = 0.0, 0, 0
-        self.ops, self.round_trips, self.live = {}, {}, {}
+        self._figures: _Figures | None = None
+        self._uploaded = self._downloaded = 0
+        self._round_trips: dict[str, tuple[int, float]] = {}
         self._seconds_behind = 0.0
         # By the id of the object, since the graph of gradients has twins with one tensor id.
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -74,7 +73,44 @@ class Profile:
         self._waits: list[tuple[str, int | None, float, float, int]] = []
         self._devices: list[dict[str, Any]] = []
 
+    def _finished(self) -> _Figures:
+        if self._figures is None:
+            raise StateError("has its figures only after its `with` block has ended without an error", "profile")
+        return self._figures
+
+    @property
+    def seconds(self) -> float:
+        """The time from the start of the block until its queued work had run."""
+        return self._finished().seconds
+
+    @property
+    def ops(self) -> dict[str, tuple[int, float]]:
+        """By op: how often it ran, and its seconds on the server. Fused ops share their kernel's time equally."""
+        return self._finished().ops
+
+    @property
+    def round_trips(self) -> dict[str, tuple[int, float]]:
+        """By line of code: how often it waited for an answer, and for how many seconds."""
+        return self._finished().round_trips
+
+    @property
+    def live(self) -> dict[str, tuple[int, int]]:
+        """By line of code: the tensors made there that are still alive, and their bytes. Views of one count once."""
+        return self._finished().live
+
+    @property
+    def bytes_uploaded(self) -> int:
+        """The bytes of tensor data that went to the server."""
+        return self._finished().bytes_uploaded
+
+    @property
+    def bytes_downloaded(self) -> int:
+        """The bytes of tensor data that came from the server."""
+        return self._finished().bytes_downloaded
+
     def __enter__(self) -> Self:
+        if hasattr(self, "_started"):
+            raise StateError("covers one block; call tt.profile() again for the next", "profile")
         queue = self._queue = current_queue()
         if queue.profile is not None:
             raise StateError("the session is being profiled already", "profile")
@@ -96,10 +132,10 @@ class Profile:
                 queue.submit(Request((wire.PROFILE, None)))
             return
         self._devices = queue.wait(queue.submit(Request((wire.PROFILE, None)))).result
-        self.seconds = time.monotonic() - self._started
-        self.ops = _summed((name, *total) for device in self._devices for name, total in device["totals"].items())
-        self.round_trips = _by_amount(self.round_trips)
-        self.live = _summed(self._live_storages())
+        seconds = time.monotonic() - self._started
+        ops = _summed((name, *total) for device in self._devices for name, total in device["totals"].items())
+        waits, live = _by_amount(self._round_trips), _summed(self._live_storages())
+        self._figures = _Figures(seconds, ops, waits, live, self._uploaded, self._downloaded)
         if not self._quiet:
             print(self)
 
@@ -114,12 +150,12 @@ class Profile:
         self._sites[tensor._id] = caller_site(1)
 
     def _note_upload(self, nbytes: int) -> None:
-        self.bytes_uploaded += nbytes
+        self._uploaded += nbytes
 
     def _note_answer(self, request: Request, reply: wire.Reply) -> None:
         name = request.query[0] if request.query else None
-        self.bytes_uploaded += len(request.data) if name == wire.FILL else 0
-        self.bytes_downloaded += len(reply.data) if name in (wire.READ, wire.PEEK) else 0
+        self._uploaded += len(request.data) if name == wire.FILL else 0
+        self._downloaded += len(reply.data) if name in (wire.READ, wire.PEEK) else 0
 
     def _note_wait(self, request: Request, started: float) -> None:
         seconds, site = time.monotonic() - started, caller_site(1)
@@ -128,9 +164,9 @@ class Profile:
         else:
             # A large transfer is many waits, and one round trip.
             trips, self._counted = self._queue.round_trips - self._counted, self._queue.round_trips
-            count, total = self.round_trips.get(_line(site), (0, 0.0))
+            count, total = self._round_trips.get(_line(site), (0, 0.0))
             if count or trips:
-                self.round_trips[_line(site)] = count + trips, total + seconds
+                self._round_trips[_line(site)] = count + trips, total + seconds
         if len(self._waits) < _MOST_EVENTS:
             name = f"wait for {request.query[0]}" if request.query else _BEHIND
             self._waits.append((name, site, started, seconds, threading.get_native_id()))
@@ -157,6 +193,7 @@ class Profile:
 
     def export_chrome_trace(self, path: "str | os.PathLike[str]") -> None:
         """Write the first 20,000 ops and waits as a timeline, for Perfetto or chrome://tracing."""
+        self._finished()
 
         def event(
             name: str, site: int | None, start: float, seconds: float, process: int, thread: int

@@ -1,6 +1,8 @@
 """`tt.profile`."""
 
+import itertools
 import json
+import operator
 import sys
 
 import numpy as np
@@ -58,3 +60,30 @@ def test_it_cannot_nest_and_an_error_ends_it(session):
     with tt.profile(quiet=True) as p:
         pass
     assert (p.ops, p.round_trips, p.live) == ({}, {}, {})
+
+
+def test_its_figures_cannot_be_read_before_they_are_there(session, tmp_path):
+    names = ("seconds", "ops", "round_trips", "live", "bytes_uploaded", "bytes_downloaded")
+    readers = [str, lambda p: p.export_chrome_trace(tmp_path / "trace.json"), *map(operator.attrgetter, names)]
+    with pytest.raises(ZeroDivisionError), tt.profile() as failed:
+        raise ZeroDivisionError
+    with tt.profile(quiet=True) as running:
+        for read, p in itertools.product(readers, (tt.profile(), failed, running)):
+            with pytest.raises(RuntimeError, match="only after its `with` block"):
+                read(p)
+    with pytest.raises(RuntimeError, match="covers one block"), running:
+        pass
+
+
+def test_a_compiled_function_shows_its_ops_and_their_lines(any_backend, tmp_path):
+    function, line = tt.compile(lambda x, ids: tt.tanh(tt.take(x @ x, ids, axis=0) * 2).sum()), here()
+    x, ids = tt.eye(64), tt.asarray([1, 2])
+    results = [function(x, ids).item()]
+    with tt.profile(quiet=True) as p:
+        results += [function(x, ids).item() for _ in range(3)]
+    assert len({*results, function(x, ids).item()}) == 1
+    counts = {name: count for name, (count, seconds) in p.ops.items() if seconds > 0}
+    assert counts == dict.fromkeys(("call", "matmul", "take", "multiply", "tanh", "sum"), 3)
+    p.export_chrome_trace(tmp_path / "trace.json")
+    events = [each for each in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
+    assert {"matmul", "multiply+tanh+sum"} <= {each["name"] for each in events if each["args"]["line"] == line}
