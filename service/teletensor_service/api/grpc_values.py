@@ -15,11 +15,17 @@ from teletensor_proto.ops.params import integers
 from teletensor_proto.v1 import tensor_service_pb2 as pb
 
 from .calls import TensorRef
+from .published_programs import naming_input
 
 _FIELD_DTYPES = {"floats": dtypes.FLOAT64, "ints": dtypes.INT64, "uints": dtypes.UINT64, "bools": dtypes.BOOL}
 _FIELD_DTYPES |= {"strings": dtypes.STRING, "blobs": dtypes.BYTES}
 # Protobuf holds the GIL while it converts a list, so the event loop gets a turn after this many values.
 _VALUES_AT_ONCE = 1 << 16
+
+
+def input_from(name: str, request: pb.CreateRequest) -> HostTensor:
+    with naming_input(name):
+        return tensor_from(request)
 
 
 def tensor_from(request: pb.CreateRequest) -> HostTensor:

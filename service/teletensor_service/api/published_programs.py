@@ -8,12 +8,12 @@ import asyncio
 import base64
 import contextlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from teletensor_proto import dtypes, wire
-from teletensor_proto.errors import ArgumentError, MalformedError, shown
+from teletensor_proto.errors import ArgumentError, MalformedError, TeletensorError, shown
 from teletensor_proto.files import listing
 from teletensor_proto.hostdata import cast
 from teletensor_proto.layout import Spec
@@ -42,6 +42,15 @@ class Variant(NamedTuple):
     def signature(self) -> dict[str, Any]:
         inputs = {name: {"shape": x.shape, "dtype": dtypes.name_of(x.dtype)} for name, x in self.inputs.items()}
         return {"inputs": inputs, "outputs": self.outputs}
+
+
+@contextlib.contextmanager
+def naming_input(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TeletensorError as error:
+        error.location = f"input {shown(name)}"
+        raise
 
 
 def _variant(fields: Any) -> Variant:
@@ -93,6 +102,9 @@ class Program:
     def position_for(self, inputs: Mapping[str, HostTensor]) -> int:
         shapes = {name: x.array.shape for name, x in inputs.items()}
         offered = [{name: x.shape for name, x in variant.inputs.items()} for variant in self.variants]
+        if all(shapes.keys() != each.keys() for each in offered):
+            names = " or ".join(dict.fromkeys(shown(list(each)) for each in offered[:8]))
+            raise ArgumentError(f"the program takes the inputs {names}, but got {shown(list(shapes))}")
         if shapes not in offered:
             some = " or ".join(map(shown, offered[:8])) + " and others" * (len(offered) > 8)
             raise ArgumentError(f"the program takes inputs with the shapes {some}, but got {shown(shapes)}")
@@ -111,7 +123,7 @@ class Program:
         return runner.session, program_id
 
     async def _define(self, runner: _Runner, position: int, program_id: int) -> None:
-        session, variant, devices = runner.session, self.variants[position], self.publication.devices
+        session, variant = runner.session, self.variants[position]
         views = tuple(session.new_tensor_id() for _ in variant.captured)
         try:
             with session.temporaries(*(session.new_tensor_id() for _ in views)) as wholes:
@@ -120,7 +132,7 @@ class Program:
                     (AS_STRIDED.name, (view,), (whole,), layout, None)
                     for view, whole, (_, layout) in zip(views, wholes, variant.captured, strict=True)
                 ]
-                definition = {**variant.definition, "device": devices[0] if devices else session.devices[0]}
+                definition = {**variant.definition, "device": session.devices[0]}
                 await session.call([*instructions, (wire.PROGRAM, (program_id,), views, definition, None)])
         except BaseException:
             session.free(*views)
@@ -149,12 +161,11 @@ async def call(
         arguments, outputs = ([session.new_tensor_id() for _ in each] for each in (variant.inputs, variant.outputs))
         with session.temporaries(*arguments, *outputs):
             for tensor_id, (key, spec) in zip(arguments, variant.inputs.items(), strict=True):
-                dtypes.ANY.require(inputs[key].dtype)
-                dtypes.require_cast(inputs[key].dtype, spec.dtype)
+                with naming_input(key):
+                    dtypes.ANY.require(inputs[key].dtype)
+                    dtypes.require_cast(inputs[key].dtype, spec.dtype)
                 values = HostTensor(cast(inputs[key].array, spec.dtype), spec.dtype)
-                await calls.store(
-                    session, tensor_id, values, publication.devices[0] if publication.devices else session.devices[0]
-                )
+                await calls.store(session, tensor_id, values, session.devices[0])
             seeds = [(secrets.randbits(64),) for _ in range(variant.seeds)]
             instruction = (wire.CALL, tuple(outputs), (program_id, *arguments, *seeds), None, None)
             outcome = await session.call([instruction], (wire.DESCRIBE, tuple(outputs)))

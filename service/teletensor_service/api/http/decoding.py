@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -127,10 +127,18 @@ def _parse_json(body: bytearray, deepest: int) -> Any:
         raise MalformedError(f"the body is not valid JSON: {error}") from None
 
 
-_CAUSES = {
-    "extra_forbidden": "there is no such field (an op's options go in kwargs)",
-    "model_type": 'expected an object, such as {"data": [1, 2]} or {"tensor": ID} for an input',
-}
+def _cause(error: Mapping[str, Any], model: type[pydantic.BaseModel]) -> str:
+    if error["type"] == "model_type":
+        return 'expected an object, such as {"data": [1, 2]} or {"tensor": ID} for an input'
+    if error["type"] != "extra_forbidden":
+        return str(error["msg"])
+    if len(error["loc"]) > 1:  # only a run has documents within it
+        model = models.RunStep if error["loc"][0] == "ops" else models.RunInput
+    if "kwargs" in model.model_fields:
+        return "there is no such field (an op's options go in kwargs)"
+    if model is models.ProgramRequest:
+        return 'there is no such field (a program\'s arguments go in inputs, as in {"inputs": {"x": [1, 2]}})'
+    return f"there is no such field (the fields are {', '.join(model.model_fields)})"
 
 
 def validated(value: Any, model: type[Document]) -> Document:
@@ -140,8 +148,7 @@ def validated(value: Any, model: type[Document]) -> Document:
         return model.model_validate(value)
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
-        cause = _CAUSES.get(first["type"], first["msg"])
-        raise ArgumentError(f"{shown('.'.join(map(str, first['loc'])))}: {cause}") from None
+        raise ArgumentError(f"{shown('.'.join(map(str, first['loc'])))}: {_cause(first, model)}") from None
 
 
 def number_from(value: object) -> Scalar:

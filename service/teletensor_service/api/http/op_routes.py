@@ -137,9 +137,6 @@ async def call_program(request: Request, name: str) -> Response:
 
 
 def _program_input(name: str, value: Any, dtype: str | None) -> HostTensor:
-    try:
+    with published_programs.naming_input(name):
         fields = value if isinstance(value, dict) and "real" not in value else {"data": value}
         return decoding.values_from(decoding.validated({"dtype": dtype, **fields}, models.InlineTensor))
-    except TeletensorError as error:
-        error.location = f"input {shown(name)}"
-        raise
