@@ -19,18 +19,18 @@ def clean_environment(**extra):
 
 
 class Server:
-    def __init__(self, *flags, device="cpu", http_port=0, grpc_port=0, command=SERVE):
-        self._flags, self._options = flags, {"device": device, "command": command}
+    def __init__(self, *flags, device="cpu", http_port=0, grpc_port=0, command=SERVE, environment=None):
+        self._flags, self._options = flags, {"device": device, "command": command, "environment": environment}
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 - lives as long as the server
         ports = ("--http-port", str(http_port), "--grpc-port", str(grpc_port))
         # Tests that are not about the grace time should not sit through it.
-        environment = clean_environment(TELETENSOR_GRACE_SECONDS="0")
+        environment = clean_environment(TELETENSOR_GRACE_SECONDS="0", **environment or {})
         with open(self._log.name, "a") as log:  # noqa: PTH123
             self.process = subprocess.Popen(
                 [*command, "--device", device, *ports, *flags], stdout=log, stderr=log, env=environment
             )
         deadline = time.monotonic() + 60
-        while not (match := re.search(r"listening on (\S+:(\d+)) and (\S+:(\d+))\n", self.log)):
+        while not (match := re.search(r"listening on (\S+:(\d+)) and (\S+:(\d+))[\n\"]", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 log = self.log
                 self.stop()
