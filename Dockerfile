@@ -1,5 +1,6 @@
 # docker build -t teletensor .
 # docker build -t teletensor:cuda --target cuda .
+# docker build -t teletensor:ray --target ray .
 # docker build -t teletensor:embedding --target embedding .
 
 FROM python:3.13-slim AS base
@@ -49,6 +50,16 @@ COPY --from=wheel /app/dist dist
 RUN pip install --no-deps --force-reinstall dist/*.whl
 # Not "auto": a container that was given no GPU should stop, not compute on the CPU.
 ENV TELETENSOR_DEVICE=cuda:0 NVIDIA_DRIVER_CAPABILITIES=compute,utility HOME=/tmp
+USER 10001:10001
+
+# The head and the workers of compose.cluster.yaml. With EXTRAS=ray,cuda12 a worker can use GPUs.
+FROM server AS ray
+ARG EXTRAS=ray
+COPY pyproject.toml ./
+RUN touch README.md && pip install ".[${EXTRAS}]"
+COPY --from=wheel /app/dist dist
+RUN pip install --no-deps --force-reinstall dist/*.whl
+ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility HOME=/tmp
 USER 10001:10001
 
 # Last, so that it is the default.

@@ -21,16 +21,19 @@ PACKAGES_demo = -e ".[server,examples]"
 PACKAGES_dev = -e ".[dev]"
 PACKAGES_torch = torch==2.13.0
 PACKAGES_transformers = transformers==5.27.1
+PACKAGES_timm = timm==1.0.32 torchvision==0.28.0
 PACKAGES_peers = distributed==2026.11.0 numba==0.68.1 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2
+PACKAGES_ray = ray==2.61.0
 PACKAGES_probes = playwright==1.66.1 schemathesis==4.32.5
 PACKAGES_cuda12 = -e ".[cuda12]"
 PACKAGES_cuda13 = -e ".[cuda13]"
 # Stubs from this release load on the oldest protobuf that pyproject.toml allows.
 PACKAGES_protoc = grpcio-tools==1.62.3 setuptools
 
+ON_RAY = tests/cluster tests/client tests/sharded tests/sessions/test_devices.py
 CUDA_EXTRA := $(shell sh scripts/cuda-extra.sh)
 
-.PHONY: help demo lint test test-full test-gpu soak bench format docs proto
+.PHONY: help demo lint test test-full test-ray test-gpu soak bench format docs proto
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -39,6 +42,7 @@ help:
 	@echo "make test       lint, type-check and run the default tests"
 	@echo "make lint       only lint and type-check"
 	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program"
+	@echo "make test-ray   of those, the ones on a Ray cluster of two nodes"
 	@echo "make test-gpu   the tests and the benchmark on a real GPU"
 	@echo "make soak       the long forms of the tests of endurance"
 	@echo "make bench      the benchmark, each figure beside its baseline; it redraws docs/charts"
@@ -59,9 +63,16 @@ lint: $(call needs,dev)
 test: lint
 	$(RUN) -m pytest -m "not full and not soak" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-full: $(call needs,dev torch transformers probes)
+test-full: $(call needs,dev torch transformers probes ray) $(TOOLS)/timm/.has-timm
 	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose prometheus
-	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "full and not soak" $(ARGS)
+	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "full and not soak and not ray" $(ARGS)
+ifeq ($(ARGS),)
+	$(MAKE) test-ray
+endif
+
+# The cluster's own tests, and then the ordinary ones with a cluster in place of their server.
+test-ray: $(call needs,dev ray)
+	sh scripts/isolated.sh $(RUN) -m pytest --on-ray -m "ray or not (full or soak or gpu)" $(or $(ARGS),$(ON_RAY))
 
 ifeq ($(CUDA_EXTRA),)
 test-gpu: $(call needs,dev)
@@ -76,7 +87,7 @@ endif
 soak: $(call needs,dev probes)
 	$(RUN) -m pytest -m soak -s --timeout 3600 $(ARGS)
 
-bench: $(call needs,dev torch transformers peers)
+bench: $(call needs,dev torch transformers peers ray)
 	$(RUN) -m benchmarks $(ARGS)
 
 format: $(call needs,dev)
@@ -104,6 +115,11 @@ $(VENV)/.has-%: pyproject.toml Makefile | $(VENV)/bin/pip
 
 # The development tools and PyTorch may each choose another cuda-bindings, so the driver's goes in last.
 $(VENV)/.has-cuda12 $(VENV)/.has-cuda13: $(call needs,dev torch)
+
+# Apart from the environment, since transformers would import a torchvision that PyTorch's CPU build cannot load.
+$(TOOLS)/timm/.has-timm: Makefile | $(call needs,dev)
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target $(@D) $(PACKAGES_timm)
+	@touch $@
 
 $(TOOLS)/protoc/.has-protoc: Makefile | $(TOOLS)/protoc/bin/pip
 	$(@D)/bin/python -m pip install --quiet --only-binary :all: $(PACKAGES_protoc) || { \

@@ -3,26 +3,26 @@
 import argparse
 import multiprocessing
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from . import catalog, charts, models
 from .catalog import BENCHMARKS
 
-_WITH_RPC = {"rpc", "latency"}
+_WITH_OPEN_PORTS = {"rpc", "latency", "cluster"}
 _ISOLATED = "BENCHMARK_IS_ISOLATED"
 
 
 def _move_to_own_network() -> None:
-    """PyTorch RPC and Dask run code for anyone who connects, so they get a network with only loopback."""
-    enter = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    enter += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*enter, "true"], capture_output=True).returncode:
-        sys.exit("rpc and latency need `unshare` and `ip` to make a private network; name the others to run them")
+    enter = ["sh", str(Path(__file__).parents[1] / "scripts/isolated.sh")]
+    if subprocess.run([*enter, "true"], capture_output=True).returncode:
+        sys.exit(
+            f"{', '.join(sorted(_WITH_OPEN_PORTS))} need `unshare` and `ip` for a private network; name the others"
+        )
     environment = os.environ | {_ISOLATED: "1", "HF_HUB_OFFLINE": "1"}
-    os.execvpe("unshare", [*enter, sys.executable, "-m", "benchmarks", *sys.argv[1:]], environment)
+    os.execvpe("sh", [*enter, sys.executable, "-m", "benchmarks", *sys.argv[1:]], environment)
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def main() -> None:
         except OSError as error:
             print(f"NOT RUN, for lack of the models: {', '.join(models.BENCHMARKS)} ({error})", file=sys.stderr)
             names = [name for name in names if name not in models.BENCHMARKS]
-    if _WITH_RPC & set(names) and _ISOLATED not in os.environ:
+    if _WITH_OPEN_PORTS & set(names) and _ISOLATED not in os.environ:
         _move_to_own_network()
 
     for name in names:

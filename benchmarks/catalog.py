@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support.server import Server
 
-from . import array_api, compute, fairness, files, footprint, gpu, mlp, models, protocol
+from . import array_api, cluster, compute, fairness, files, footprint, gpu, mlp, models, protocol
 from .measure import Bar, Bench, Benchmark, Point, print_row
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -25,6 +25,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "huge": protocol.huge_transfer,
     "load": files.large_file,
     "fairness": fairness.two_tenants,
+    "cluster": cluster.two_workers,
     **models.BENCHMARKS,
     **gpu.BENCHMARKS,
 }

@@ -242,16 +242,50 @@ def decoding_steps(bench: Bench, torch: Any, device: str) -> Row:
         return compared("a compiled decoding step of distilgpt2", _pytorch_on(device), *times, 2, microseconds)
 
 
+def _tokenized(encoder: embed.Encoder) -> tuple[Any, Any]:
+    """The ids and the mask of 32 sentences."""
+    sentences = [" ".join(embed.SENTENCES[(number + at) % 3] for at in range(1 + number % 5)) for number in range(32)]
+    encodings = encoder.tokenizer.encode_batch(sentences)
+    return np.array([each.ids for each in encodings]), np.array([each.attention_mask for each in encodings])
+
+
+def imported_minilm(bench: Bench) -> Iterator[Row]:
+    from transformers import BertModel
+
+    torch, _ = _torch(bench.device)
+    with tt.connect(bench.server.http_url, new=True), tt.no_grad():
+        encoder = embed.Encoder(_folder(embed))
+        ids, mask = _tokenized(encoder)
+        axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
+        network = tt.from_torch(
+            BertModel.from_pretrained(_folder(embed)), (ids[:2, :8], mask[:2, :8]), None, [axes] * 2
+        )
+
+        def forward(ids: tt.Tensor, is_token: tt.Tensor) -> tt.Tensor:
+            pooled = tt.where(is_token[:, :, None], network(ids, is_token).last_hidden_state, 0).sum(1)
+            return pooled / tt.sqrt((pooled * pooled).sum(1, keepdims=True))
+
+        def run(program: Any) -> Any:
+            return program(tt.asarray(ids), tt.asarray(mask == 1)).into_data()
+
+        imported, native = (functools.partial(run, tt.compile(each)) for each in (forward, encoder.forward))
+        np.testing.assert_allclose(imported(), native(), rtol=0, atol=1e-5)
+        warm_up(lambda: (imported(), native()))
+        ours, theirs = medians(imported, native, rounds=25)
+    times = milliseconds(ours), f"the native example {milliseconds(theirs)}"
+    yield Row(
+        "MiniLM from from_torch, compiled", *times, f"{ours / theirs:.2f} of the time", "1.1", ours <= 1.1 * theirs
+    )
+
+
 def minilm(bench: Bench) -> Iterator[Row]:
     from transformers import BertModel
 
     torch, device = _torch(bench.device)
     reference = BertModel.from_pretrained(_folder(embed), add_pooling_layer=False).to(device)
-    sentences = [" ".join(embed.SENTENCES[(number + at) % 3] for at in range(1 + number % 5)) for number in range(32)]
     with tt.connect(bench.server.http_url, new=True):
         encoder = embed.Encoder(_folder(embed))
-        encodings = encoder.tokenizer.encode_batch(sentences)
-        ids, mask = np.array([each.ids for each in encodings]), np.array([each.attention_mask for each in encodings])
+        ids, mask = _tokenized(encoder)
 
         def ours(forward: Any) -> Any:
             return forward(tt.asarray(ids), tt.asarray(mask == 1)).into_data()
@@ -395,6 +429,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "generate-latency": generate_latency,
     "gpu-gpt2": gpu_step,
     "minilm": minilm,
+    "from-torch": imported_minilm,
     "resnet": resnet18,
     "train-memory": train_memory,
     "train-latency": train_latency,

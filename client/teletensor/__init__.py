@@ -97,6 +97,7 @@ from ._elementwise import (
     where,
 )
 from ._files import load, save
+from ._from_torch import from_torch
 from ._gathering import gather, nonzero, repeat, scatter_add, take, take_along_axis
 from ._inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
 from ._linalg import matmul, matrix_transpose, tensordot, vecdot
@@ -267,6 +268,7 @@ __all__ = [
     "floor_divide",
     "from_data",
     "from_dlpack",
+    "from_torch",
     "full",
     "full_like",
     "gather",

@@ -1,5 +1,6 @@
 """Turns what a program gives as data into an array and a dtype."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,8 +82,18 @@ def _numbers(leaves: list[Any], shape: Shape, wanted: DType | None, default_floa
     return HostTensor(array.reshape(shape), dtypes.as_dtype(array.dtype))
 
 
+def _from_pytorch(x: Any) -> Any:
+    """NumPy alone gets no array from one that is bfloat16, requires gradients, or is on a GPU."""
+    torch = sys.modules["torch"]
+    if x.dtype is torch.bfloat16:
+        return x.detach().view(torch.int16).numpy(force=True).view(dtypes.as_dtype("bfloat16"))
+    return x.numpy(force=True)
+
+
 def convert(data: Any, wanted: DType | None, default_float: DType) -> HostTensor:
     """The values, which the caller still casts if their dtype is not the one that is wanted."""
+    if isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ())):
+        data = _from_pytorch(data)
     if isinstance(data, list | tuple | range | int | float | complex) and not isinstance(data, np.generic):
         try:
             if not dtypes.is_object(wanted):

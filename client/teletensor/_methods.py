@@ -3,6 +3,7 @@
 The functions need the Tensor class, so they are looked up in the package when a method is called.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Never
@@ -251,6 +252,16 @@ class Methods:
         from ._numpy import dispatch
 
         return dispatch.call_function(function, types, args, kwargs)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        """Only `copy_` from a tensor, which is what PyTorch's `load_state_dict` calls."""
+        if function.__name__ != "copy_" or len(args) < 2 or not isinstance(source := args[1], tt.Tensor):
+            return NotImplemented
+        torch, array = sys.modules["torch"], source.into_data()
+        is_bfloat16 = array.dtype.name == "bfloat16"
+        values = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+        return args[0].copy_(values)
 
     def __dlpack__(
         self: Any,

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from teletensor_proto.errors import (
     BacklogError,
+    DeviceLostError,
     OutOfMemoryError,
     SessionEndedError,
     StateError,
@@ -94,7 +95,9 @@ class OpQueue:
         self.cost_per_work = _BATCH_COST / (_BATCH_SECONDS * terms.work_per_second)
         self.ops_sent = 0
         self.round_trips = 0
-        self.errors_raised = self.memory_errors_raised = 0
+        self.errors_raised = 0
+        # Of those, the ones after which the server may lack a compiled program.
+        self.losses_raised = 0
         self.end_error: dict[str, Any] | None = None
         # Called once the server has lost the session, before anybody is told.
         self.on_lost: Callable[[], None] | None = None
@@ -218,7 +221,7 @@ class OpQueue:
     def _checked(self, reply: Reply) -> Reply:
         if reply.error is not None:
             self.errors_raised += 1
-            self.memory_errors_raised += reply.error.get("code") == OutOfMemoryError.code
+            self.losses_raised += reply.error.get("code") in (OutOfMemoryError.code, DeviceLostError.code)
             raise locate(error_from_wire(reply.error))
         return reply
 

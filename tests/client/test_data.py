@@ -202,7 +202,7 @@ def test_repr_shows_what_numpy_shows(shape, dtype):
     body = np.array2string(values, separator=", ", prefix="Tensor(", suffix=",")
     shown = repr(tt.asarray(values))
     assert shown.startswith(f"Tensor({body},")
-    assert " ".join(shown.split()).endswith(f"dtype={dtype}, device='cpu')")
+    assert " ".join(shown.split()).endswith(f"dtype={dtype}, device={tt.devices()[0]!r})")
 
 
 def test_repr_fetches_only_what_it_shows(relay):

@@ -20,7 +20,7 @@ def test_a_tensor_leads_to_the_namespace_of_each_version(session):
 
 def test_the_namespace_describes_its_devices_without_waiting(session):
     info, x = tt.__array_namespace_info__(), tt.ones(1)
-    assert info.devices() == (info.default_device(),) == (x.device,)
+    assert (info.devices(), info.default_device()) == (tuple(tt.devices()), x.device)
     assert info.dtypes(device=x.device) == {name: getattr(tt, name) for name in STANDARD}
     assert session.stats().round_trips == 0
     with pytest.raises(ValueError, match="no device 'cuda:7'"):

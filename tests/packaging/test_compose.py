@@ -126,3 +126,13 @@ def test_a_first_start_without_a_token_file_names_the_command_that_makes_one(com
         done = compose("up", "--detach", "--no-build", check=False, DOCKER_HOST=address)
 
     assert "tokens.json (make it with: docker compose run --rm token create me --admin) does not exist" in done.stderr
+
+
+def test_the_cluster_publishes_the_gateways_ports_and_none_of_rays(services):
+    cluster = services("--file", "compose.cluster.yaml", *EVERYTHING)
+    ports = [(name, each["host_ip"], each["target"]) for name in cluster for each in cluster[name].get("ports", ())]
+
+    assert ports == [("head", "127.0.0.1", 8000), ("head", "127.0.0.1", 50051)]
+    assert cluster["worker"]["deploy"]["replicas"] == int(cluster["head"]["environment"]["TELETENSOR_RAY_CPU_WORKERS"])
+    for service in cluster.values():
+        assert service["environment"]["RAY_AUTH_TOKEN_PATH"] in [secret["target"] for secret in service["secrets"]]

@@ -87,7 +87,7 @@ def test_no_image_lets_anonymous_callers_in_by_default(stages):
     assert not [rest for steps in stages.values() for _, rest in steps if "anonymous" in rest.lower()]
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda", "embedding"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "ray", "embedding"])
 def test_an_image_listens_on_every_address_and_does_not_run_as_root(stages, target):
     assert int(dict(stages[target])["USER"].partition(":")[0]) > 0
     assert any("TELETENSOR_HOST=0.0.0.0" in rest for keyword, rest in stages[target] if keyword == "ENV")
@@ -97,16 +97,16 @@ def test_the_cpu_image_is_the_default(stages):
     assert list(stages)[-1] == "cpu"
 
 
-@pytest.mark.parametrize("major", ["12", "13"])
-def test_the_cuda_image_is_built_like_the_cpu_image_but_with_a_cuda_extra(stages, project, major):
-    """Its install is gigabytes, so this is how it shares in the test of the other."""
+@pytest.mark.parametrize(("target", "extra"), [("cuda", "cuda12"), ("cuda", "cuda13"), ("ray", "ray")])
+def test_a_large_image_is_built_like_the_cpu_image_but_with_its_own_extra(stages, project, target, extra):
+    """Its install takes long, so this is how it shares in the test of the other."""
 
     def commands(target):
         steps = (f"{keyword} {rest}" for keyword, rest in stages[target] if keyword not in ("ARG", "ENV"))
-        return "\n".join(steps).replace("${CUDA_MAJOR}", major)
+        return "\n".join(steps).replace("cuda${CUDA_MAJOR}", extra).replace("${EXTRAS}", extra)
 
-    assert f"cuda{major}" in project["optional-dependencies"]
-    assert commands("cuda") == commands("cpu").replace("[server]", f"[cuda{major}]")
+    assert extra in project["optional-dependencies"]
+    assert commands(target) == commands("cpu").replace("[server]", f"[{extra}]")
 
 
 def test_the_build_context_leaves_out_environments_secrets_and_caches(pytestconfig, tmp_path):

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import secrets
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
 from pathlib import Path

@@ -20,7 +20,9 @@ from .trace import Trace
 
 def _input_names(function: Callable[..., Any], structure: Structure) -> Iterator[str]:
     (_, _, positional), keywords = structure[2]
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    module = getattr(function, "__self__", function)
+    signature = getattr(module, "__signature__", None) or inspect.signature(getattr(function, "forward", function))
+    parameters = signature.parameters.values()
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     for at, part in enumerate(positional):
         yield from paths(part, [names[at] if at < len(names) else str(at)])

@@ -140,7 +140,7 @@ class Trace:
             )
             for tensor_id, leaf in tracer.leaves.items()
         ]
-        self._program = self._memory_errors = 0
+        self._program = self._losses = 0
 
     def __del__(self) -> None:
         if program := getattr(self, "_program", 0):
@@ -245,15 +245,15 @@ class Trace:
         with _defining:
             defined = _defined.get(queue) or _defined.setdefault(queue, collections.OrderedDict())
             instructions: list[wire.Instruction] = []
-            if self._program in defined and self._memory_errors != queue.memory_errors_raised:
-                del defined[self._program]  # it may be its definition that found no room
+            if self._program in defined and self._losses != queue.losses_raised:
+                del defined[self._program]  # it may be its definition that found no room, or that died with a worker
                 instructions.append(self._program)
             if self._program in defined:
                 defined.move_to_end(self._program)
             else:
                 if len(defined) >= queue.terms.max_programs:
                     instructions.append(defined.popitem(last=False)[0])
-                self._program, self._memory_errors = queue.new_id(), queue.memory_errors_raised
+                self._program, self._losses = queue.new_id(), queue.losses_raised
                 captured = [tensor_id for _, tensor_id, _ in self.captured]
                 instructions.append((wire.PROGRAM, (self._program,), captured, self.definition, site))
                 defined[self._program] = None

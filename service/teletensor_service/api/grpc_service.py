@@ -206,6 +206,8 @@ class _TensorService:
             if call.session_id is None:
                 raise MalformedError(f"Exchange needs the metadata {wire.SESSION_HEADER}, from OpenSession")
             session = self._registry.find(call.calls.tenant, call.session_id)
+            # Left to the first write, it would go out a second time with an error that overtakes that write.
+            await context.send_initial_metadata(())
             replies = Replies(wire.PULSE_HEADER in call.metadata)
             writer = asyncio.create_task(write(replies))
             try:

@@ -1,7 +1,6 @@
 """`teletensor serve`."""
 
 import asyncio
-import importlib.util
 import json
 import logging
 import os
@@ -62,8 +61,6 @@ def _local_fleet(device: str, threads: int | None, memory_limit: int | None, lim
 def _cluster(
     address: str, cpu_workers: int | None, threads: int | None, memory_limit: int | None, limits: Limits
 ) -> Fleet:
-    if importlib.util.find_spec("ray") is None:
-        raise DeviceError('--ray needs Ray. In the teletensor source folder, run: pip install ".[ray]"')
     from ..cluster import join
 
     return join(address, cpu_workers, threads, memory_limit, limits)
@@ -209,6 +206,8 @@ def serve_command(
         )
         if ray is None and ray_cpu_workers is not None:
             raise DeviceError("--ray-cpu-workers needs --ray")
+        if ray is not None and device != "auto":
+            raise DeviceError(f"with --ray, Ray chooses the devices; leave out --device {device}")
         if ray is None:
             fleet = _local_fleet(device, threads, memory_limit, limits)
         else:

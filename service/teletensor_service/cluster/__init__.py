@@ -3,9 +3,14 @@
 Only `teletensor serve --ray` imports this package, and nothing else imports Ray.
 """
 
+import importlib.util
+import io
 import logging
 import os
+import re
 import secrets
+import socket
+import sys
 
 from ..backends import DeviceError
 from ..limits import Limits
@@ -13,14 +18,38 @@ from ..sessions import Fleet
 
 __all__ = ["join"]
 
+log = logging.getLogger(__name__)
+
 _LOCAL = "local"
+_CONNECT_SECONDS = 10
+_COLOUR = re.compile(r"\x1b\[\d+m")
+
+
+class _RayNotices(io.StringIO):
+    def write(self, text: str) -> int:
+        if notice := _COLOUR.sub("", text).strip():
+            log.warning("Ray: %s", notice)
+        return len(text)
+
+
+def _require_head(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 1 << 16) or "/" in host:
+        raise DeviceError(f"--ray takes local, auto, or the HOST:PORT of a Ray head, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise DeviceError(f"no Ray head answers at {address}: {error}") from None
 
 
 def join(address: str, cpu_workers: int | None, threads: int | None, memory_limit: int | None, limits: Limits) -> Fleet:
     """Connect to the Ray cluster at an address, or start one on this machine."""
     address = address.strip()
-    if not address or "://" in address:
-        raise DeviceError(f"--ray takes local, auto, or the HOST:PORT of a Ray head, not {address!r}")
+    if address not in (_LOCAL, "auto"):
+        _require_head(address)
+    if importlib.util.find_spec("ray") is None:
+        raise DeviceError('--ray needs Ray. In the teletensor source folder, run: pip install ".[ray]"')
     # Ray reads these when it is imported, and its processes inherit them.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == _LOCAL:
@@ -35,6 +64,8 @@ def join(address: str, cpu_workers: int | None, threads: int | None, memory_limi
     from ..backends.cpu.machine import usable_cores
     from .fleet import Cluster
 
+    # Ray prints what befalls its nodes and workers. The log has one format, and one line for each event.
+    sys.stdout = _RayNotices()
     options = {}
     if address == _LOCAL:
         # Workers may be more than cores, as devices of one server may.

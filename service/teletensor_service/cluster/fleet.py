@@ -139,7 +139,7 @@ class Cluster(Fleet):
             load = int((worker.busy + usage.bytes_in_use / usage.memory_limit) / _LOAD_STEP)
             return worker.state == "down", kind_of(device) == "cpu", worker.state != "up", load, sessions.get(device, 0)
 
-        return min(self.engines, key=rank)  # type: ignore[arg-type]
+        return min(self.engines, key=rank)
 
     async def transfer(self, move: moves.Move, spec: Spec, source: moves.Device, target: moves.Device) -> None:
         done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()

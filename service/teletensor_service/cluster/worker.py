@@ -87,6 +87,7 @@ class Worker:
         self._engine = Engine(backend, memory_limit or backend.default_memory_limit() // sharers, limits)
         self._loop, self._life = asyncio.get_running_loop(), secrets.token_hex(8)
         tune_interpreter()
+        log.info("it is process %d on %s", os.getpid(), ray.util.get_node_ip_address())
         return Greeting(self._life, metadata.version("teletensor"), backend.work_per_second, self._usage())
 
     def _usage(self) -> DeviceUsage:

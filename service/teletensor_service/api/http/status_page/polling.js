@@ -6,6 +6,7 @@ const PATIENCE_MS = 5000;
 const DEADLINE_MS = 60000;
 const STATES = {
   ready: ["good", ""],
+  waiting: ["warn", "No worker is up. The server takes work as soon as Ray has started one."],
   starting: ["warn", "The server is loading its persisted values, and takes no work yet."],
   draining: ["warn", "The server is shutting down. It finishes queued work, and opens no new session."],
   failed: ["bad", "A device has failed, so the server is ending. Its log has the cause."],

@@ -1,0 +1,84 @@
+"""Ops that read or write at positions which a tensor gives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import teletensor as tt
+
+from ..._gathering import grid_along
+from ..._tensor import Tensor
+from ...nn import functional
+from .layout import along, overwritten
+from .table import lowers
+
+
+def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """To PyTorch, uint8 is a mask."""
+    return tuple(slice(None) if x is None else x != 0 if x.dtype == tt.uint8 else x for x in indices)
+
+
+def _lifted(x: Tensor) -> Tensor:
+    """PyTorch lets a 0-d tensor stand for one of length 1."""
+    return x if x.ndim else x[None]
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return x[_key(indices)]
+
+
+@lowers("index_put _unsafe_index_put")
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    if not accumulate:
+        return overwritten(x, _key(indices), values)
+    places = tt.arange(x.size).reshape(x.shape)[_key(indices)]
+    return tt.scatter_add(x.ravel(), 0, places.ravel(), tt.broadcast_to(values, places.shape).ravel()).reshape(x.shape)
+
+
+@lowers("index_select")
+def _index_select(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return x[along(x, axis, index.ravel())] if x.ndim else x
+
+
+@lowers("gather")
+def _gather(x: Tensor, axis: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    if not index.size:
+        return tt.zeros(index.shape, dtype=x.dtype)
+    return tt.gather(_lifted(x), axis, _lifted(index)).reshape(index.shape)
+
+
+@lowers("scatter.src scatter.value")
+def _scatter(x: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
+    if not index.size:
+        return x
+    target, index = _lifted(x), _lifted(index)
+    if isinstance(source, Tensor):
+        source = _lifted(source)[tuple(map(slice, index.shape))]
+    return overwritten(target, tuple(grid_along(target, index, axis, index.shape)), source).reshape(x.shape)
+
+
+@lowers("scatter_add")
+def _scatter_add(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+    return tt.scatter_add(_lifted(x), axis, _lifted(index), _lifted(source)).reshape(x.shape) if index.size else x
+
+
+@lowers("embedding", refusal=lambda given: given["scale_grad_by_freq"] and "with scale_grad_by_freq")
+def _embedding(table: Tensor, ids: Tensor, padding_id: int, scale_grad_by_freq: bool, sparse: bool) -> Tensor:
+    return functional.embedding(ids, table, None if padding_id < 0 else padding_id)
+
+
+@lowers("nonzero")
+def _nonzero(x: Tensor) -> Tensor:
+    return tt.stack(tt.nonzero(_lifted(x)), axis=1)[:, : x.ndim]
+
+
+def _searches_rows(given: dict[str, Any]) -> object:
+    return given["sorted_sequence"].ndim > 1 and "in several sequences"
+
+
+@lowers("searchsorted.Tensor searchsorted.Scalar", refusal=_searches_rows)
+def _search(sequence: Tensor, x: Any, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None) -> Tensor:
+    return tt.searchsorted(sequence, x, side="right" if right or side == "right" else "left", sorter=sorter)
+
+
+lowers("bucketize.Tensor")(lambda x, edges, out_int32, right: _search(edges, x, out_int32, right, None, None))

@@ -1,0 +1,104 @@
+"""Views, and ops that join, split, pad or overwrite parts."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import teletensor as tt
+
+from ..._tensor import Tensor
+from .table import Promotion, lowers
+
+lowers("alias clone lift_fresh_copy")(lambda x: x)
+lowers("detach")(Tensor.detach)
+lowers("view _unsafe_view")(lambda x, shape: tt.reshape(x, shape))
+lowers("permute")(lambda x, axes: tt.permute_dims(x, axes))
+lowers("unsqueeze")(lambda x, axis: tt.expand_dims(x, axis))
+lowers("flip")(lambda x, axes: tt.flip(x, axis=tuple(axes)) if x.ndim else x)
+lowers("repeat")(lambda x, counts: tt.tile(x, counts))
+lowers("diagonal")(lambda x, offset, first, second: x.diagonal(offset, first, second))
+lowers("tril")(lambda x, offset: tt.tril(x, k=offset))
+lowers("triu")(lambda x, offset: tt.triu(x, k=offset))
+lowers("copy")(lambda target, source: tt.broadcast_to(source, target.shape))
+lowers("sym_size.int")(lambda x, axis: x.shape[axis])
+lowers("sym_numel")(lambda x: x.size)
+lowers("_local_scalar_dense")(lambda x: x.item())
+
+
+def along(x: Tensor, axis: int, key: Any) -> tuple[Any, ...]:
+    return (*(slice(None),) * (axis % x.ndim), key)
+
+
+@lowers("expand")
+def _expand(x: Tensor, shape: Sequence[int]) -> Tensor:
+    old = (1,) * (len(shape) - x.ndim) + x.shape
+    return tt.broadcast_to(x, [had if length == -1 else length for had, length in zip(old, shape, strict=True)])
+
+
+@lowers("squeeze.dims")
+def _squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return tt.squeeze(x, tuple(axis for axis in axes if x.ndim and x.shape[axis] == 1))
+
+
+@lowers("slice.Tensor")
+def _slice(x: Tensor, axis: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    return x[along(x, axis, slice(start, stop, step))]
+
+
+@lowers("select.int")
+def _select(x: Tensor, axis: int, index: int) -> Tensor:
+    return x[along(x, axis, index)]
+
+
+def overwritten(x: Tensor, key: Any, source: Any) -> Tensor:
+    result = x.clone()
+    result[key] = source
+    return result
+
+
+@lowers("slice_scatter", Promotion.RESULT)
+def _slice_scatter(x: Tensor, source: Tensor, axis: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    return overwritten(x, along(x, axis, slice(start, stop, step)), source)
+
+
+@lowers("select_scatter", Promotion.RESULT)
+def _select_scatter(x: Tensor, source: Tensor, axis: int, index: int) -> Tensor:
+    return overwritten(x, along(x, axis, index), source)
+
+
+@lowers("diagonal_scatter", Promotion.RESULT)
+def _diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
+    result = x.clone()
+    result.diagonal(offset, first, second).copy_(source)
+    return result
+
+
+@lowers("split_with_sizes")
+def _split(x: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:
+    return [_slice(x, axis, *ends, 1) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+
+
+@lowers("cat", Promotion.RESULT)
+def _concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    # PyTorch skips a tensor of shape (0,) among those of any rank.
+    parts = [part for part in parts if part.shape != (0,)] or parts[:1]
+    return tt.concat(parts, axis=axis) if len(parts) > 1 else parts[0]
+
+
+@lowers("unfold")
+def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return x[None][:size]
+    positions = tt.arange(0, x.shape[axis] - size + 1, step)[:, None] + tt.arange(size)
+    return tt.moveaxis(x[along(x, axis, positions)], axis % x.ndim + 1, -1)
+
+
+@lowers("constant_pad_nd")
+def pad(x: Tensor, widths: Sequence[int], value: Any = 0) -> Tensor:
+    """The widths are for the last axes, from the last on. A negative one crops."""
+    pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    if max(widths, default=0) > 0:
+        value = value if x.dtype.kind not in "biu" else bool(value) if x.dtype.kind == "b" else int(value)
+        x = tt.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=value)
+    kept = (slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, pairs, strict=True))
+    return x[tuple(kept)] if min(widths, default=0) < 0 else x

@@ -1,0 +1,108 @@
+"""Reductions, scans and sorts. To PyTorch no axes means all, and a 0-d tensor has an axis 0."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import teletensor as tt
+from teletensor_proto.dtypes import DType
+
+from ..._tensor import Tensor
+from .elementwise import truth
+from .table import Promotion, lowers
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _axes(x: Tensor, axes: Axes) -> Any:
+    if axes is None or not x.ndim:
+        return None
+    return axes if isinstance(axes, int) else tuple(axes) or None
+
+
+def _reduce(function: Callable[..., Tensor], x: Tensor, axes: Axes = None, keep: bool = False, *_: DType) -> Tensor:
+    return function(x, axis=_axes(x, axes), keepdims=keep)
+
+
+def _of_all(function: Callable[..., Tensor], x: Tensor, dtype: DType) -> Tensor:
+    return function(x)
+
+
+for _whole, _along, _function in (
+    ("sum", "sum.dim_IntList", tt.sum),
+    ("mean", "mean.dim", tt.mean),
+    ("prod", "prod.dim_int", tt.prod),
+):
+    lowers(_whole, Promotion.ARITHMETIC)(functools.partial(_of_all, _function))
+    lowers(_along, Promotion.ARITHMETIC)(functools.partial(_reduce, _function))
+lowers("amax max")(functools.partial(_reduce, tt.max))
+lowers("amin min")(functools.partial(_reduce, tt.min))
+lowers("argmax")(functools.partial(_reduce, tt.argmax))
+lowers("argmin")(functools.partial(_reduce, tt.argmin))
+lowers("logsumexp", Promotion.RESULT)(functools.partial(_reduce, tt.logsumexp))
+
+
+def _test(function: Callable[..., Tensor], x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+    """Here alone, no axes means none."""
+    return truth(x) if axes == [] else _reduce(function, x, axes, keep)
+
+
+lowers("any any.dim any.dims")(functools.partial(_test, tt.any))
+lowers("all all.dim all.dims")(functools.partial(_test, tt.all))
+
+
+def _spread(function: Callable[..., Tensor], x: Tensor, axes: Axes, correction: float | None, keep: bool) -> Tensor:
+    return function(x, axis=_axes(x, axes), correction=1 if correction is None else correction, keepdims=keep)
+
+
+lowers("var.correction")(functools.partial(_spread, tt.var))
+lowers("std.correction")(functools.partial(_spread, tt.std))
+
+
+@lowers("var_mean.correction")
+def _variance_and_mean(x: Tensor, axes: Axes, correction: float | None, keep: bool) -> tuple[Tensor, Tensor]:
+    return _spread(tt.var, x, axes, correction, keep), _reduce(tt.mean, x, axes, keep)
+
+
+@lowers("linalg_vector_norm", Promotion.RESULT)
+def _norm(x: Tensor, order: float, axes: Axes, keep: bool, dtype: DType) -> Tensor:
+    return tt.linalg.vector_norm(x, axis=_axes(x, axes), keepdims=keep, ord=order)
+
+
+def _extreme(find: Callable[..., Tensor], x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
+    """The gradient goes to the one element that is named."""
+    if not x.ndim:
+        return x, find(x)
+    positions = find(x, axis=axis, keepdims=True)
+    values = tt.take_along_axis(x, positions, axis=axis)
+    return (values, positions) if keep else (values.squeeze(axis), positions.squeeze(axis))
+
+
+lowers("max.dim")(functools.partial(_extreme, tt.argmax))
+lowers("min.dim")(functools.partial(_extreme, tt.argmin))
+
+
+@lowers("cumsum", Promotion.ARITHMETIC)
+def _cumulative_sum(x: Tensor, axis: int, dtype: DType) -> Tensor:
+    return tt.cumulative_sum(x, axis=axis) if x.ndim else x
+
+
+@lowers("cumprod", Promotion.ARITHMETIC)
+def _cumulative_product(x: Tensor, axis: int, dtype: DType) -> Tensor:
+    return tt.cumulative_prod(x, axis=axis) if x.ndim else x
+
+
+@lowers("sort")
+def _sort(x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    if not x.ndim:
+        return x, tt.zeros((), dtype=tt.int64)
+    positions = tt.argsort(x, axis=axis, descending=descending)
+    return tt.take_along_axis(x, positions, axis=axis), positions
+
+
+lowers("sort.stable")(lambda x, stable, axis, descending: _sort(x, axis, descending))
+
+
+@lowers("topk")
+def _top(x: Tensor, count: int, axis: int, largest: bool, in_order: bool) -> tuple[Tensor, ...]:
+    return tuple(tt.topk(x, count, axis, largest=largest)) if x.ndim else _sort(x, axis, largest)

@@ -1,0 +1,49 @@
+"""How a lowering is declared.
+
+A lowering gets all arguments of its op's schema by position, but for `DROPPED_ARGUMENTS`. A `dtype` is never None:
+it is that of the result. The graph is functional, so a lowering may give a view of an operand, and must not write to
+one. Its result is cast to the dtype that PyTorch's would have.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DROPPED_ARGUMENTS = frozenset(
+    {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "cudnn_enable", "implicit"}
+)
+
+
+class Promotion(enum.Enum):
+    """What tensor operands are cast to first. PyTorch's rules differ from ours, as for 0-d tensors."""
+
+    NONE = enum.auto()
+    RESULT = enum.auto()
+    # As RESULT, but booleans count as 0 and 1.
+    ARITHMETIC = enum.auto()
+    # What the first two promote to, as in a comparison.
+    COMMON = enum.auto()
+
+
+class Lowering(NamedTuple):
+    function: Callable[..., Any]
+    promotion: Promotion
+    # Given the arguments by name, says which form of the op is not supported, if that is one.
+    refusal: Callable[[dict[str, Any]], object] | None
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(
+    names: str, promotion: Promotion = Promotion.NONE, refusal: Callable[[dict[str, Any]], object] | None = None
+) -> Callable[[Function], Function]:
+    """`names` are overloads, such as "add.Tensor add.Scalar". PyTorch is told not to decompose them."""
+
+    def register(function: Function) -> Function:
+        LOWERINGS.update(dict.fromkeys(names.split(), Lowering(function, promotion, refusal)))
+        return function
+
+    return register

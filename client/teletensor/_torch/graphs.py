@@ -1,0 +1,93 @@
+"""A module's exported graphs, and the choice of one for a call."""
+
+from typing import Any, Self
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from teletensor_proto.errors import ArgumentError, DTypeError
+
+from . import exporting
+from .arguments import Arguments, as_torch
+from .program import Program
+from .shapes import ShapeRules, Shapes
+
+_MOST_GRAPHS = 16
+_MOST_SHAPES = 1024
+_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+
+
+class Graph:
+    def __init__(self, exported: Any, names: list[str]) -> None:
+        self.program = Program(exported.graph)
+        signature = exported.graph_signature
+        inputs = list(zip(signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
+        # For each input of the program, the dotted name of a tensor of the module, or None for the call's next leaf.
+        self.sources: list[str | None] = [spec.target for spec, _ in inputs]
+        self.constants: dict[str, Any] = {
+            spec.target: exported.constants[spec.target] for spec, _ in inputs if spec.kind is InputKind.CONSTANT_TENSOR
+        }
+        self.examples = [node.meta["val"] for spec, node in inputs if spec.kind is InputKind.USER_INPUT]
+        self.rules = ShapeRules(names, self.examples, exported.range_constraints)
+        self.output_structure = exported.call_spec.out_spec
+        # The program's first outputs are the new values of these inputs.
+        self.written: list[int] = []
+        for spec in signature.output_specs:
+            if spec.kind in _WRITES:
+                self.written.append([each.target or each.arg.name for each, _ in inputs].index(spec.target))
+            elif spec.kind is not OutputKind.USER_OUTPUT:
+                raise ArgumentError(f"the module writes to {spec.target}, which is neither a buffer nor an input")
+
+
+class Graphs:
+    """Export takes for granted that a size which varies is not 0 or 1, and with `Dim.AUTO` whatever else it met.
+
+    A module may well do something else for a batch of one. So an allowed shape that breaks such an assumption is
+    exported again, when it first comes.
+    """
+
+    def __init__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> None:
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the examples by identity
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+        args, kwargs = pytree.tree_map(as_torch, (args, kwargs))
+        self.arguments = Arguments(module, args, kwargs)
+        self.first = Graph(exporting.export(module, args, kwargs, dynamic_shapes), self.arguments.names)
+        self._module = exporting.hollow_copy(module) if any(self.first.rules.varying_axes()) else None
+        self._others: list[Graph] = []
+        self._chosen: dict[Shapes, Graph] = {}
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise DTypeError("a module from from_torch cannot be pickled; save its state_dict()")
+
+    def for_shapes(self, shapes: Shapes) -> Graph:
+        if (graph := self._chosen.get(shapes)) is None:
+            self.first.rules.solve(shapes)
+            with exporting.lock:
+                graph = next((each for each in (self.first, *self._others) if each.rules.hold_for(shapes)), None)
+                if graph is None:
+                    graph = self._export_for(shapes)
+                    self._others, self._chosen = [graph, *self._others][:_MOST_GRAPHS], {}
+            if len(self._chosen) >= _MOST_SHAPES:
+                self._chosen = {}
+            self._chosen[shapes] = graph
+        return graph
+
+    def _export_for(self, shapes: Shapes) -> Graph:
+        leaves, varying = list(self.arguments.examples), torch.export.ShapesCollection()
+        for at, (shape, axes) in enumerate(zip(shapes, self.first.rules.varying_axes(), strict=True)):
+            if isinstance(leaves[at], torch.Tensor):
+                leaves[at] = torch.empty(shape, dtype=leaves[at].dtype)
+                varying[leaves[at]] = {axis: torch.export.Dim.AUTO for axis in axes if shape[axis] >= 2}
+            elif axes:
+                (leaves[at],) = shape
+        try:
+            exported = exporting.export(self._module, *self.arguments.arranged(leaves), varying)
+            return Graph(exported, self.arguments.names)
+        except ArgumentError as error:
+            given = ", ".join(str(shape) for shape in shapes if shape)
+            error.message = f"the shapes {given} are outside what was exported, and for them {error.message}"
+            raise

@@ -1,0 +1,207 @@
+"""What `from_torch` keeps of a module, and how the result is called, trained, compiled and published."""
+
+import copy
+import subprocess
+import sys
+
+import httpx
+import numpy as np
+import pytest
+
+import teletensor as tt
+from tests.torch_import.support import assert_agree, assert_gradients_agree, module_of
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    return torch
+
+
+@pytest.fixture
+def network(torch):
+    nn = torch.nn
+    return nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(12, 2))
+
+
+def varying_batch(torch, **bounds):
+    return ({0: torch.export.Dim("batch", **bounds)},)
+
+
+def test_importing_teletensor_does_not_import_torch_and_without_it_the_error_names_the_extra():
+    program = "import sys, teletensor; assert 'torch' not in sys.modules; sys.modules['torch'] = None; "
+    done = subprocess.run([sys.executable, "-c", program + "teletensor.from_torch(1, ())"], capture_output=True)
+    assert b'pip install ".[torch]"' in done.stderr
+
+
+def test_names_ties_buffers_and_frozen_parameters_are_kept(torch, session):
+    nn = torch.nn
+    shared = nn.Linear(4, 4)
+    module = module_of(
+        lambda self, ids: self.head(self.blocks[1](self.blocks[0](self.table(ids)))) * self.scale + self.shift,
+        table=nn.Embedding(9, 4),
+        blocks=nn.ModuleList([shared, shared]),
+        head=nn.Linear(4, 9, bias=False),
+        unused=nn.ModuleDict({"a": nn.Linear(1, 1).requires_grad_(False)}),
+        shift=torch.arange(9.0),
+    )
+    module.head.weight = module.table.weight
+    module.register_buffer("scale", torch.tensor(2.0), persistent=False)
+    ids = torch.tensor([[1, 2, 2]])
+
+    imported = tt.from_torch(module, (ids,))
+
+    assert isinstance(imported, tt.nn.Module)
+    assert list(imported.state_dict()) == list(module.state_dict())
+    for named in ("named_parameters", "named_buffers"):
+        ours, theirs = ([(name, x.requires_grad) for name, x in getattr(m, named)()] for m in (imported, module))
+        assert ours == theirs
+    assert imported.head.weight is imported.table.weight
+    assert imported.blocks[0] is imported.blocks[1]
+    assert imported.unused["a"].weight.shape == (1, 1)
+    imported(ids).sum().backward()
+    module(ids).sum().backward()
+    assert_gradients_agree(imported, module)
+
+
+def test_it_takes_three_kinds_of_input_by_position_or_name_and_gives_the_modules_own_structure(torch):
+    def forward(self, x, extras, scale=1.0, *, bias=None):
+        return {"sum": [x * scale + extras["y"], None], "size": x.shape[0], "rest": (extras["z"] + bias, "text")}
+
+    module, (x, y, z) = module_of(forward), torch.randn(3, 2)
+    imported = tt.from_torch(module, (x.numpy(), {"y": y, "z": tt.asarray(z)}, 3.0), {"bias": x})
+    expected = module(y, {"y": z, "z": x}, 3.0, bias=z)
+
+    for kind in (tt.asarray, torch.Tensor.numpy, lambda x: x.clone().requires_grad_(), lambda x: x.double().numpy()):
+        assert_agree(imported(kind(y), {"z": kind(x), "y": kind(z)}, 3.0, bias=kind(z)), expected)
+    assert_agree(imported(bias=z, scale=3.0, extras={"y": z, "z": x}, x=y), expected)
+
+
+def test_one_example_tensor_for_two_arguments_does_not_tie_them(torch):
+    x, y = torch.randn(2, 3)
+    assert_agree(tt.from_torch(module_of(lambda self, a, b: a - 2 * b), (x, x))(x, y), x - 2 * y)
+
+
+def test_a_result_can_be_written_without_changing_a_weight_or_an_input(torch):
+    weight = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+    module = module_of(lambda self, x: (self.weight.clone(), x.clone(), torch.zeros(3)), weight=weight)
+    imported, x = tt.from_torch(module, torch.ones(3)), tt.ones(3)
+    for result in imported(x):
+        result += 1
+    assert imported.weight.tolist() == x.tolist() == [1, 1, 1]
+
+
+def test_writes_to_views_inputs_and_buffers_happen_as_in_pytorch(torch):
+    def forward(self, x):
+        before = self.total.clone()
+        self.total += x.sum(0)
+        y = (x.T * 2).T
+        y.view(-1)[::2] = 0
+        x[0] += 1
+        return y, before
+
+    module, x = module_of(forward), torch.randn(2, 3)
+    module.register_buffer("total", torch.zeros(3))
+    imported, ours = tt.from_torch(module, (x,)), tt.asarray(x)
+    for _ in range(2):
+        assert_agree((imported(ours), ours, imported.total), (module(x), x, module.total))
+
+
+def test_gradients_stop_where_they_do_in_pytorch(torch):
+    def forward(self, x):
+        with torch.no_grad():
+            teacher = self.a(x)
+            self.average.lerp_(teacher.mean(0), 0.5)
+        return self.b(x) * teacher + self.c(x).detach() + self.b(self.average)
+
+    module, x = module_of(forward, **{name: torch.nn.Linear(3, 3) for name in "abc"}), torch.randn(2, 3)
+    module.register_buffer("average", torch.zeros(3))
+    with torch.no_grad():
+        imported = tt.from_torch(module, (x,))
+    imported(x).sum().backward()
+    module(x).sum().backward()
+    assert_gradients_agree(imported, module)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tt.compile], ids=["eager", "compiled"])
+def test_training_follows_pytorch_and_the_state_dict_loads_back(torch, network, wrap):
+    batches, labels = torch.randn(5, 4, 2, 4, 4), torch.tensor([0, 1, 1, 0])
+    imported, receiver = tt.from_torch(network, (batches[0],)), copy.deepcopy(network)
+
+    def stepper(library, model):
+        optimizer = library.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            loss = library.nn.functional.cross_entropy(model(x), y)
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        return step
+
+    ours, theirs = wrap(stepper(tt, imported)), stepper(torch, network)
+    for x in batches:
+        assert_agree(ours(x, labels), theirs(x, labels))
+    assert getattr(ours, "recordings", 1) <= 2
+    receiver.load_state_dict(imported.state_dict())
+    torch.testing.assert_close(receiver.state_dict(), network.state_dict())
+
+
+def test_bfloat16_goes_there_and_back(torch):
+    module, x = torch.nn.Linear(4, 2).bfloat16(), torch.randn(3, 4).bfloat16()
+    imported, receiver = tt.from_torch(module, (x,)), torch.nn.Linear(4, 2).bfloat16()
+    assert_agree(imported(x), module(x), 2e-2)
+    receiver.load_state_dict(imported.state_dict())
+    assert torch.equal(receiver.weight, module.weight)
+
+
+def test_it_is_published_with_the_names_of_its_arguments(torch, network, session, server):
+    x = torch.randn(3, 2, 4, 4)
+    compiled = tt.compile(tt.from_torch(network.eval(), (x,), dynamic_shapes=varying_batch(torch)))
+    for batch in (x, x[:1], x, x[:1]):
+        assert_agree(compiled(batch), network(batch))
+    assert compiled.recordings == 2
+    compiled.publish("network")
+    body = {"inputs": {"input": {"data": x[1:2].tolist()}}}
+    answer = httpx.post(f"{server.http_url}/v1/programs/network", json=body, trust_env=False).json()
+    session.unpublish("network")
+    np.testing.assert_allclose(answer["outputs"]["output"]["data"], network(x[1:2]).detach(), atol=1e-5)
+
+
+def test_a_copy_and_a_moved_module_use_their_own_tensors(torch, two_cpus_server):
+    module = module_of(lambda self, x: self.layer(x) + self.shift + torch.arange(2), layer=torch.nn.Linear(2, 2))
+    module.shift, x = torch.ones(2), torch.randn(2)
+    with tt.connect(two_cpus_server.grpc_url, new=True):
+        imported = tt.from_torch(module, (x,))
+        twin = copy.deepcopy(imported).to("cpu:1")
+        imported.layer.weight = tt.nn.Parameter(tt.zeros((2, 2)))
+        assert twin(x).device == "cpu:1"
+        assert_agree(twin(x), module(x))
+        assert_agree(imported(x), module(torch.zeros(2)))
+
+
+def test_a_size_of_one_takes_the_branch_that_pytorch_takes(torch):
+    def forward(self, x):
+        return (x.squeeze() if x.shape[0] > 1 else -x) + torch.tensor(1.0) + self.layer.bias
+
+    module = module_of(forward, layer=torch.nn.Linear(1, 1))
+    imported = tt.from_torch(module, (torch.ones(3, 4),), dynamic_shapes=[(torch.export.Dim.AUTO,) * 2])
+    for shape in [(5, 2), (1, 4), (3, 1), (1, 1), (1, 7), (2, 2)]:
+        x = torch.randn(shape)
+        assert_agree(imported(x), module(x))
+
+
+def test_a_branch_on_a_size_that_export_was_left_to_find_is_taken_too(torch):
+    module = module_of(lambda self, x: x * 2 if x.shape[0] % 3 else x - x.shape[0])
+    imported = tt.from_torch(module, (torch.ones(4),), dynamic_shapes=[(torch.export.Dim.AUTO,)])
+    for length in (5, 6, 9, 7):
+        assert_agree(imported(torch.ones(length)), module(torch.ones(length)))
+
+
+def test_a_result_whose_size_depends_on_data_works_eagerly(torch):
+    module, x = module_of(lambda self, x: (x[x > 0] * 2, x * x.max().item())), torch.randn(9)
+    assert_agree(tt.from_torch(module, (x,))(-x), module(-x))
