@@ -18,9 +18,7 @@ _ISOLATED = "BENCHMARK_IS_ISOLATED"
 def _move_to_own_network() -> None:
     enter = ["sh", str(Path(__file__).parents[1] / "scripts/isolated.sh")]
     if subprocess.run([*enter, "true"], capture_output=True).returncode:
-        sys.exit(
-            f"{', '.join(sorted(_WITH_OPEN_PORTS))} need `unshare` and `ip` for a private network; name the others"
-        )
+        sys.exit(f"{', '.join(sorted(_WITH_OPEN_PORTS))} need `unshare` and `ip` to isolate them; name the others")
     environment = os.environ | {_ISOLATED: "1", "HF_HUB_OFFLINE": "1"}
     os.execvpe("sh", [*enter, sys.executable, "-m", "benchmarks", *sys.argv[1:]], environment)
 

@@ -23,13 +23,21 @@ for block in sys.argv[1:]:
 """
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name)
+WITH_EXAMPLES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.full] * ("import torch\n" in page.read_text()))
+    for page in PAGES
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_python_examples_print_what_is_shown(page, server):
     text = page.read_text().replace("grpc://127.0.0.1:50051", server.grpc_url)
     text = text.replace("http://127.0.0.1:8000", server.http_url)
     blocks, shown = zip(*re.findall(r"```python\n(.*?)```\n(?:```text\n(.*?)```)?", text, re.DOTALL), strict=True)
     command = [sys.executable, "-W", "error", "-c", RUN_BLOCKS, *blocks]
     environment = clean_environment(TELETENSOR_DEVICE="cpu:0,cpu:1" if page.name == "sharding.md" else "cpu")
+    environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.split("\0")[:-1] == list(shown)

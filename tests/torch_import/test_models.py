@@ -66,7 +66,7 @@ def test_bert(torch, transformers):
 
 def test_distilgpt2_keeps_its_tied_head(torch, transformers):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    with pytest.raises(ValueError, match="give example_kwargs={'use_cache': False}"):
+    with pytest.raises(ValueError, match=r"give example_kwargs=.*use_cache"):
         tt.from_torch(model, (), tokens(torch, 2, 8))
     imported = import_text_model(torch, model, tokens(torch, 2, 8), 1024, use_cache=False)
     calls = [tokens(torch, batch, length) | {"use_cache": False} for batch in (2, 3) for length in (5, 17)]

@@ -85,7 +85,8 @@ class Graphs:
             elif axes:
                 (leaves[at],) = shape
         try:
-            exported = exporting.export(self._module, *self.arguments.arranged(leaves), varying)
+            args, kwargs = self.arguments.arranged(leaves)
+            exported = exporting.export(self._module, args, kwargs, varying)
             return Graph(exported, self.arguments.names)
         except ArgumentError as error:
             given = ", ".join(str(shape) for shape in shapes if shape)
