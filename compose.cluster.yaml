@@ -27,7 +27,8 @@ x-ray-settings: &ray-settings
 
 x-worker: &worker
   <<: *node
-  entrypoint: ["ray", "start", "--address=head:6379", "--object-store-memory=536870912", "--block"]
+  # With room for just one CPU worker, so that the container which comes up first does not get them all.
+  entrypoint: ["ray", "start", "--address=head:6379", "--num-cpus=${THREADS:-2}", "--object-store-memory=536870912", "--block"]
   environment: *ray-settings
   secrets: [ray_token]
   depends_on: [head]
@@ -50,7 +51,7 @@ services:
       <<: *ray-settings
       TELETENSOR_RAY_CPU_WORKERS: ${CPU_WORKERS:-2}
       TELETENSOR_MEMORY_LIMIT:
-      TELETENSOR_THREADS:
+      TELETENSOR_THREADS: ${THREADS:-2}
       TELETENSOR_LOG_FORMAT:
     secrets: [tokens, ray_token]
     volumes: ["data:/app/data"]

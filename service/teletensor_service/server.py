@@ -155,7 +155,12 @@ async def serve(fleet: Fleet, settings: Settings, announce: Callable[[str, str],
             tune_interpreter()
             s = "s" if tls else ""
             announce(f"http{s}://{_address(listener)}", f"grpc{s}://{_address(listener, grpc_port)}")
-            await asyncio.gather(registry.watch(), service.status.record(), fleet.watch())
+            await asyncio.gather(registry.watch(), service.status.record(), fleet.watch(), report_readiness())
+
+        async def report_readiness() -> None:
+            while fleet.is_cluster:  # only its readiness comes and goes
+                await asyncio.sleep(1)
+                await grpc_server.set_ready(registry.state == "ready")
 
         chores = asyncio.create_task(start_and_watch())
         failure = asyncio.create_task(_until(lambda: registry.state == "failed", 0.1))

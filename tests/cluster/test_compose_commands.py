@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ def test_the_head_and_a_worker_that_start_together_serve_a_client(pytestconfig, 
     (tmp_path / "data").mkdir()
 
     def local(text):
+        text = re.sub(r"\$\{\w+:-(.*?)\}", r"\1", text)
         return text.replace("head:", "127.0.0.1:").replace("/run/secrets", str(tmp_path)).replace("/app", str(tmp_path))
 
     def end_all(home):

@@ -10,7 +10,7 @@ import pytest
 import teletensor as tt
 from tests.cluster.conftest import Gateway
 from tests.support.cluster import Cluster
-from tests.support.server import eventually
+from tests.support.server import Server, eventually
 
 pytestmark = [pytest.mark.full, pytest.mark.ray]
 
@@ -98,7 +98,9 @@ def test_persisted_values_come_back_to_those_who_opened_them_and_others_lose_the
         opened, volatile = session.open("kept")["w"], session.open("volatile")
         view = opened[1:].T
         session.sync()
-        gateway.kill(weights.device)
+        for _ in range(2):
+            gateway.kill(weights.device)
+            assert opened[0, 1].item() == 1
 
         np.testing.assert_array_equal((view + 1).into_data(), np.arange(12.0).reshape(3, 4)[1:].T + 1)
         assert opened.sum().item() == session.open("kept")["w"].sum().item() == 66
@@ -132,7 +134,11 @@ def test_a_compiled_function_works_again_and_a_persisted_program_is_still_served
 
 
 def test_a_late_node_is_used_and_a_dead_nodes_worker_starts_again_on_the_next(tmp_path):
-    with Cluster(1) as cluster, cluster.gateway() as server, tt.connect(server.grpc_url, new=True) as session:
+    with (
+        Cluster(1) as cluster,
+        cluster.gateway("--data-dir", str(tmp_path)) as server,
+        tt.connect(server.grpc_url, new=True) as session,
+    ):
         gateway, (first,) = Gateway(server, cluster), tt.devices()
         late, kept = other_than(first), tt.arange(3)
 
@@ -140,6 +146,8 @@ def test_a_late_node_is_used_and_a_dead_nodes_worker_starts_again_on_the_next(tm
         eventually(lambda: session.sync() or tt.devices() == [first, late], 60)
         moved = kept.to(late)
         assert moved.tolist() == [0, 1, 2]
+        session.publish("both", {"here": kept, "there": moved}, persist=True)
+        opened = session.open("both")["there"][1:]
 
         node.kill()
         with raises_loss_of(late):
@@ -151,10 +159,31 @@ def test_a_late_node_is_used_and_a_dead_nodes_worker_starts_again_on_the_next(tm
         with tt.connect(server.grpc_url, new=True):
             assert tt.ones(1).device == first
         assert server.get("/readyz").status_code == 200
+        assert server.get("/v1/status").json()["warning"] == f"{late} is down"
 
         cluster.add_node(1)
         eventually(lambda: gateway.row(late)["state"] == "up", 60)
-        assert kept.to(late).tolist() == [0, 1, 2]
+        assert (kept.to(late).tolist(), opened.tolist()) == ([0, 1, 2], [1, 2])
         with raises_loss_of(late):
             moved.tolist()
         assert "Traceback" not in server.log, server.log
+
+
+def test_a_persisted_value_that_needs_two_workers_is_loaded_when_the_second_joins(tmp_path):
+    flags, size = ("--data-dir", str(tmp_path), "--memory-limit", "64MiB"), 40 << 20
+    with Server(*flags, device="cpu:0,cpu:1") as server, tt.connect(server.grpc_url, new=True) as session:
+        session.publish(
+            "large", {each: tt.ones(size, dtype=tt.uint8, device=each) for each in tt.devices()}, persist=True
+        )
+
+    def total():
+        with tt.connect(server.grpc_url, new=True) as session:
+            try:
+                return sum(x.sum().item() for x in session.open("large").values())
+            except MemoryError:
+                return None
+
+    with Cluster(1) as cluster, cluster.gateway(*flags) as server:
+        assert total() is None
+        cluster.add_node(1)
+        eventually(lambda: total() == 2 * size, 60)

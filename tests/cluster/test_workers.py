@@ -119,3 +119,14 @@ def test_tokens_and_quotas_hold_on_every_worker(cluster, tmp_path):
             with pytest.raises(MemoryError, match="to_device"):
                 held[0].to("cpu:1")[0].item()
             np.testing.assert_array_equal(tt.read([each[0] for each in held]), [1, 1])
+
+
+def test_an_open_that_finds_no_room_leaves_no_copies(gateway):
+    with tt.connect(gateway.server.grpc_url, new=True) as session:
+        own, other = tt.devices()
+        session.publish("four", {name: tt.ones(10 * MIB, dtype=tt.uint8, device=other) for name in "abcd"})
+        filler = tt.ones(230 * MIB, dtype=tt.uint8)
+        with pytest.raises(MemoryError):
+            tt.read(session.open("four"))
+        eventually(lambda: gateway.row(own)["bytes_in_use"] == filler.nbytes)
+        session.unpublish("four")

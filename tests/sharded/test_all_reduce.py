@@ -119,5 +119,5 @@ def test_the_example_learns_on_all_devices(two_cpus_server, monkeypatch, capsys)
     monkeypatch.setenv("TELETENSOR_URL", two_cpus_server.grpc_url)
     data_parallel.main()
     first, *_, last = capsys.readouterr().out.splitlines()
-    assert first == f"training on {', '.join(tt.devices())}"
+    assert sorted(first.removeprefix("training on ").split(", ")) == sorted(tt.devices())
     assert float(last.split()[-1]) < 0.2

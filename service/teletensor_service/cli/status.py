@@ -167,6 +167,8 @@ def _report(url: httpx.URL, status: dict[str, Any]) -> Iterator[RenderableType]:
     if status["warning"]:
         yield Text(_plain(status["warning"]), "bold red")
     yield from _table("DEVICE MEMORY", "USED LIMIT PEAK HANDLES", [*map(_device_row, status["devices"])], "No devices.")
+    if workers := [(row["device"], row["node"], f"{row['restarts']:,}") for row in status["devices"] if row["node"]]:
+        yield from _table("WORKER NODE", "RESTARTS", workers, "")
     # Anybody else sees only their own time, which would always be all of it.
     all_seconds = sum(row["device_seconds"] for row in status["tenants"]) if status["admin"] else 0
     tenants = [_tenant_row(row, all_seconds) for row in sorted(status["tenants"], key=lambda row: -row["bytes_in_use"])]

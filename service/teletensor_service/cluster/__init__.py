@@ -73,7 +73,9 @@ def join(address: str, cpu_workers: int | None, threads: int | None, memory_limi
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
     except Exception as error:
-        raise DeviceError(f"cannot use Ray at {address}: {error}") from error
+        is_missing = address == "auto" and isinstance(error, ConnectionError)
+        cause = "none runs on this machine; use `ray start --head`, or --ray local" if is_missing else error
+        raise DeviceError(f"cannot use Ray at {address}: {cause}") from error
     if cpu_workers is None:
         cpu_workers = int(address == _LOCAL and not ray.cluster_resources().get("GPU"))
     return Cluster(cpu_workers, threads, memory_limit, limits)

@@ -24,6 +24,8 @@ from .worker import Worker
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 2.0
+# For a worker that could not start, whose node may be repaired meanwhile.
+_RETRY_SECONDS = 30.0
 # At the start, for the workers that have room in the cluster, once one is there.
 _GATHER_SECONDS = 60.0
 # Calls wait inside a worker, for its engine or for their turn, and must never wait for a place.
@@ -51,6 +53,7 @@ class Cluster(Fleet):
             log.info("waiting for a node that has a GPU, or cores for --ray-cpu-workers")
         while not (placeable := await self._ask_for_workers()):
             await asyncio.sleep(_LOOK_SECONDS)
+        log.info("waiting for Ray to start the workers of %s", ", ".join(self._starts))
         pending = set(self._starts.values())
         while len(self._starts) - len(pending) < placeable:
             patience = _GATHER_SECONDS if len(pending) < len(self._starts) else None
@@ -120,6 +123,8 @@ class Cluster(Fleet):
                     start.result()
                 except DeviceError as error:
                     log.error("%s", error)
+                    self._workers[device].dismiss()
+                    asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._workers.pop, device)
                     continue
                 self.engines[device] = worker = self._workers[device]
                 self._serving.add(asyncio.create_task(worker.serve()))
@@ -137,7 +142,13 @@ class Cluster(Fleet):
             worker = self._workers[device]
             usage = worker.usage()
             load = int((worker.busy + usage.bytes_in_use / usage.memory_limit) / _LOAD_STEP)
-            return worker.state == "down", kind_of(device) == "cpu", worker.state != "up", load, sessions.get(device, 0)
+            return (
+                worker.state == "down",
+                kind_of(device) == "cpu",
+                not worker.is_answering,
+                load,
+                sessions.get(device, 0),
+            )
 
         return min(self.engines, key=rank)
 

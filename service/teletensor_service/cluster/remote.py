@@ -33,6 +33,7 @@ _RESTART_SECONDS = 20.0
 _RETRY_SECONDS = 0.25
 # Beyond these, messages gather for one larger call.
 _MOST_CALLS = 4
+_CALL_BYTES = 8 << 20
 
 
 def _ignore(outcome: Outcome) -> None:
@@ -55,7 +56,7 @@ class RemoteEngine:
         self._life = ""
         self._restarts = 0
         self._usage = DeviceUsage(device, "", 0, 0, 0, 0, {}, {})
-        self._reported_at = time.monotonic()
+        self._reported_at = self._heard_at = time.monotonic()
         self._terms: dict[str, Terms] = {}
         self._tickets = itertools.count()
         # With each callback, whether its sender has to hear of a loss.
@@ -63,8 +64,12 @@ class RemoteEngine:
         self._lapsed: dict[Ticket, Callback] = {}
         self._unsent: list[tuple[Ticket, bytes]] = []
         self._calls: collections.deque[Any] = collections.deque()
-        self._numbers = itertools.count(1)
+        self._number = 0
         self._called = asyncio.Event()
+
+    @property
+    def is_answering(self) -> bool:
+        return self.state == "up" and time.monotonic() - self._heard_at < 4 * REPORT_SECONDS
 
     def usage(self) -> DeviceUsage:
         """As of a second ago at most, or of the last `Report`."""
@@ -102,13 +107,22 @@ class RemoteEngine:
         callback(Outcome(error_to_wire(lost(self.device))) if needs_a_life else Outcome())
 
     def _flush(self) -> None:
-        if self._unsent and self.state == "up" and len(self._calls) < _MOST_CALLS:
-            self._call()
+        while self._unsent and self.state == "up" and len(self._calls) < _MOST_CALLS and self._call():
+            pass
 
-    def _call(self) -> None:
-        messages, self._unsent = self._unsent, []
-        self._calls.append(self._actor.exchange.remote(self._life, next(self._numbers), messages))
+    def _call(self) -> bool:
+        """False if Ray has no room for it now, and then the messages stay."""
+        sizes = itertools.accumulate(len(data) for _, data in self._unsent)
+        count = 1 + sum(1 for _ in itertools.takewhile(lambda size: size < _CALL_BYTES, sizes))
         self._called.set()
+        try:
+            self._calls.append(self._actor.exchange.remote(self._life, self._number + 1, self._unsent[:count]))
+        except ray.exceptions.RayError as error:
+            log.warning("Ray cannot take a call for %s now: %s", self.device, error)
+            return False
+        self._number += 1
+        del self._unsent[:count]
+        return True
 
     async def start(self) -> None:
         """Wait until Ray has placed the worker, and that has opened its device."""
@@ -130,7 +144,7 @@ class RemoteEngine:
         if greeting.version != (own := metadata.version("teletensor")):
             raise DeviceError(f"{greeting.usage.node} has teletensor {greeting.version}, and the gateway has {own}")
         self._life, _, self.work_per_second, self._usage = greeting
-        self._numbers = itertools.count(1)
+        self._number, self._heard_at = 0, time.monotonic()
         self._unsent[:0] = [(None, packed(terms)) for terms in self._terms.values()]
         was_down, self.state = self.state == "down", "up"
         usage = greeting.usage
@@ -138,6 +152,10 @@ class RemoteEngine:
         log.info("device %s (%s) on %s, memory limit %s", self.device, usage.description, usage.node, memory)
         if was_down and self._restarts:
             self._empty()
+
+    def dismiss(self) -> None:
+        """Gives back its name and its place in the cluster."""
+        ray.kill(self._actor)
 
     async def serve(self) -> None:
         """Through all the worker's lives."""
@@ -159,7 +177,7 @@ class RemoteEngine:
             giving_up.cancel()
 
     def _give_up(self) -> None:
-        log.error("the worker of %s has not come back; its work fails until it does", self.device)
+        log.error("the worker of %s is not back, so its work fails; Ray needs a node with room for it", self.device)
         self.state = "down"
         self._empty()
 
@@ -179,11 +197,14 @@ class RemoteEngine:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(REPORT_SECONDS):
                         await self._called.wait()
-            if self._unsent or not self._calls:
-                self._call()
+            self._flush()
+            if not (self._calls or self._call()):
+                await asyncio.sleep(REPORT_SECONDS)
+                continue
             if (answer := await self._calls[0]) is None:
                 return
             self._calls.popleft()
+            self._heard_at = time.monotonic()
             self._hear(unpacked(answer))
 
     def _hear(self, news: News) -> None:

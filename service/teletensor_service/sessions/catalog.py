@@ -24,6 +24,7 @@ from teletensor_proto.errors import (
     TeletensorError,
     TooLargeError,
     UnavailableError,
+    error_from_wire,
     error_to_wire,
     shown,
 )
@@ -36,7 +37,7 @@ from teletensor_proto.wire import checked_name
 from ..engine import BORROW, Loan, explained
 from .publication import Publication, Record
 from .session import Session
-from .store import Store
+from .store import Store, Stored
 from .tenants import Tenant
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Catalog:
         self._most_names = most_names
         self._owned: dict[str, dict[str, Publication]] = {}
         self._shared: dict[str, Publication] = {}
+        self._unloaded: dict[Publication, Stored] = {}
         self._turns: weakref.WeakValueDictionary[_Key, asyncio.Lock] = weakref.WeakValueDictionary()
         # Who is creating a value that others wait for: a session, and its number for the call.
         self._claims: dict[_Key, tuple[Session, int]] = {}
@@ -173,20 +175,23 @@ class Catalog:
                 await self._store.remove(record)
             self._withdraw(self._of(record.owner).get(record.name))
             self._enter(publication)
-            for device in list(publication.holder.router.losses) if publication.holder.router else ():
-                self._recover(publication, device)
 
     def _enter(self, publication: Publication) -> None:
         record = publication.record
         self._owned.setdefault(record.owner, {})[record.name] = publication
         if record.shared:
             self._shared.setdefault(record.name, publication)
+        # A worker may have died while the value was being saved or loaded.
+        if publication.holder.router and publication.error is None:
+            for device, error in list(publication.holder.router.losses.items()):
+                self._recover(publication, device, error)
 
     def _withdraw(self, publication: Publication | None) -> None:
         if publication and self._owned[publication.record.owner].get(publication.record.name) is publication:
             del self._owned[publication.record.owner][publication.record.name]
             if self._shared.get(publication.record.name) is publication:
                 del self._shared[publication.record.name]
+            self._unloaded.pop(publication, None)
             publication.let_go()
 
     def unpublish(self, tenant: Tenant, name: object) -> Awaitable[None]:
@@ -205,28 +210,46 @@ class Catalog:
     async def restore(self) -> None:
         """Bring back what was persisted. A value that cannot be keeps its file, and raises the cause when opened."""
         for stored in await self._store.scan() if self._store else ():
-            publication = Publication(stored.record, self._new_holder(stored.record.owner))
-            try:
-                await stored.load(publication)
-            except Exception as cause:
-                error = explained(cause)
-                error.message = f"{shown(stored.record.name)} could not be loaded at the start: {error.message}"
-                error.op, publication.error = None, error_to_wire(error)
-                publication.holder.end(SessionEndedError("it could not be loaded"))
-                log.error("%s", error, extra={"fields": {"tenant": stored.record.owner}})
-            self._enter(publication)
+            self._enter(await self._loaded(stored))
         self.restored = True
+
+    async def _loaded(self, stored: Stored) -> Publication:
+        publication = Publication(stored.record, self._new_holder(stored.record.owner))
+        try:
+            await stored.load(publication)
+        except Exception as cause:
+            error = explained(cause)
+            error.message = f"{shown(stored.record.name)} could not be loaded at the start: {error.message}"
+            error.op, publication.error = None, error_to_wire(error)
+            publication.holder.end(SessionEndedError("it could not be loaded"))
+            log.error("%s", error, extra={"fields": {"tenant": stored.record.owner}})
+            self._unloaded[publication] = stored
+        return publication
+
+    def retry(self) -> None:
+        """A device has joined, so a value that could not be loaded may now find room."""
+
+        async def load_again(failed: Publication, stored: Stored) -> None:
+            record = failed.record
+            async with self._turn(record.owner, record.name, record.shared):
+                if self._owned[record.owner].get(record.name) is failed:
+                    publication = await self._loaded(stored)
+                    self._withdraw(failed)
+                    self._enter(publication)
+
+        for failed, stored in list(self._unloaded.items()):
+            self._change(load_again(failed, stored))
 
     def recover(self, device: str, error: dict[str, Any]) -> None:
         """A device has lost its tensors. Values that were persisted come back, and the others lose their names."""
         for publication in self.everything():
-            self._recover(publication, device)
+            self._recover(publication, device, error)
 
-    def _recover(self, publication: Publication, device: str) -> None:
+    def _recover(self, publication: Publication, device: str, error: dict[str, Any]) -> None:
         publication.replicas.forget(device)
         lost = {at for at, spec in enumerate(publication.specs) if spec.device == device}
         if lost or any(each.devices[0] == device for each in publication.followers):
-            publication.end_programs()
+            publication.end_programs(error_from_wire(error))
         publication.lost |= lost
         if publication.lost and publication.record.persist:
             publication.error = None

@@ -1,6 +1,7 @@
 """Which of a session's tensors are published ones, or views of those, so that they can outlive their worker."""
 
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -55,10 +56,14 @@ class Loans:
             if tensor_id > 0 and (recipe := self.recipes.get(tensor_id)):
                 by_lender.setdefault(recipe.lender, []).append((tensor_id, recipe))
         instructions: list[wire.Instruction] = []
+        spare_ids = itertools.count(_FIRST_SPARE_ID)
         for lender, tensors in by_lender.items():
-            borrowings = await lender([(_FIRST_SPARE_ID, each.position, each.spec.device) for _, each in tensors])
-            for borrowing, (tensor_id, (_, _, spec)) in zip(borrowings, tensors, strict=False):
+            wanted = [(next(spare_ids), each.position, each.spec.device) for _, each in tensors]
+            borrowings = await lender(wanted)
+            for borrowing, (spare, _, _), (tensor_id, recipe) in zip(borrowings, wanted, tensors, strict=False):
+                # The view inherits it, for the next loss.
+                self.add(spare, recipe)
+                spec = recipe.spec
                 layout = {"shape": spec.shape, "strides": spec.strides, "storage_offset": spec.offset}
-                view = (AS_STRIDED.name, (tensor_id,), (_FIRST_SPARE_ID,), layout, None)
-                instructions += tensor_id, borrowing, view, _FIRST_SPARE_ID
+                instructions += tensor_id, borrowing, (AS_STRIDED.name, (tensor_id,), (spare,), layout, None), spare
         return Job(session_id, instructions)

@@ -66,6 +66,7 @@ async def transfer(move: Move, spec: Spec, source: Device, target: Device) -> No
     if not dtypes.is_object(spec.dtype):
         await _copy(source, move.source_id, spec, target, move.target_id, result)
         return
+    await source.free(_PACKED_ID)  # a target that died during the last move has left it
     try:
         await source.call([(wire.PACK, (_PACKED_ID,), (move.source_id,), None, None)])
         packed = await source.spec_of(_PACKED_ID)

@@ -144,10 +144,10 @@ class Publication:
             loans = [Loan("", 0, error=error_to_wire(gone if self.holder.end_error else error))] * len(wanted)
         return [_borrowing(each, device, loan) for (each, _, device), loan in zip(wanted, loans, strict=True)]
 
-    def end_programs(self) -> None:
+    def end_programs(self, reason: TeletensorError) -> None:
         self.program = None
         while self.followers:
-            self.followers.pop().end(SessionEndedError("the value is no longer published"))
+            self.followers.pop().end(reason)
 
     @property
     def is_alive(self) -> bool:
@@ -164,5 +164,5 @@ class Publication:
     def let_go(self) -> None:
         self._users -= 1
         if not self._users:
-            self.end_programs()
-            self.holder.end(SessionEndedError("the value is no longer published"))
+            self.end_programs(reason := SessionEndedError("the value is no longer published"))
+            self.holder.end(reason)

@@ -87,7 +87,7 @@ class Registry:
         self._folders = folders
         self._by_tenant: collections.defaultdict[Tenant, _Sessions] = collections.defaultdict(_Sessions)
         tenants.on_terms, tenants.on_revoked = self._send_terms, self._revoke
-        fleet.on_joined = self._introduce_tenants
+        fleet.on_joined = self._welcome
         fleet.loss_listeners.add(self.catalog.recover)
         for engine in self.engines:
             self._introduce_tenants(engine)
@@ -109,6 +109,10 @@ class Registry:
     def require_ready(self) -> None:
         if (state := self.state) != "ready":
             raise UnavailableError(f"the server {_WHY_NOT_READY[state]}")
+
+    def _welcome(self, engine: AnyEngine) -> None:
+        self._introduce_tenants(engine)
+        self.catalog.retry()
 
     def _introduce_tenants(self, engine: AnyEngine) -> None:
         for tenant in self.tenants.by_name.values():

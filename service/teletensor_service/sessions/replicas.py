@@ -30,7 +30,12 @@ class Replicas:
                     first - 1 if specs[first - 1].same_elements(specs[at]) else at
                     for at, (first, _) in enumerate(buffers.result)
                 ]
-            return [await self._id_on(self._firsts[at], specs[at].device, device) for at, device in wanted]
+            before = set(self._ids)
+            try:
+                return [await self._id_on(self._firsts[at], specs[at].device, device) for at, device in wanted]
+            except BaseException:
+                self._holder.free(*(self._ids.pop(key) for key in self._ids.keys() - before))
+                raise
 
     async def _id_on(self, position: int, origin: str, device: str) -> int:
         if origin == device:

@@ -38,6 +38,7 @@ class Router:
         self.routes = Routes(fleet.engines, self._opened, default)
         # By device, the error of the tensors that were lost there.
         self.losses: dict[str, dict[str, Any]] = {}
+        self._lost_ids: dict[str, set[int]] = {}
         self._opening = opening
         self._fleet = fleet
         self._is_closed = False
@@ -80,7 +81,8 @@ class Router:
         if lost := self.routes.ids_on(device):
             self._mark(device, lost, error)
             self.losses[device], loans = error, self.routes.loans
-            if not all(map(loans.recipes.__contains__, lost)):
+            known, self._lost_ids[device] = self._lost_ids.get(device, set()), set(lost)
+            if not all(each in known or each in loans.recipes for each in lost):
                 self._unraised_loss = error
             if loans.recipes:
                 self._jobs.appendleft((lambda: loans.renewal(self._opening.session, lost), _ignore))

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from ..engine import DeviceUsage, Report, TenantUsage
@@ -29,6 +30,10 @@ def _device_row(usage: DeviceUsage, viewer: Tenant) -> dict[str, Any]:
         **dict(zip(("memory_limit", "bytes_in_use", "peak_bytes", "pooled_bytes"), figures, strict=True)),
         "handles": sum(each.handles for name, each in usage.tenants.items() if viewer.sees(name)),
     }
+
+
+def _outage(usages: Sequence[DeviceUsage]) -> str | None:
+    return "; ".join(f"{each.device} is {each.state}" for each in usages if each.state != "up") or None
 
 
 def _worker_row(usage: DeviceUsage, viewer: Tenant) -> dict[str, Any]:
@@ -93,7 +98,7 @@ class Status:
         return {
             "state": registry.state,
             "uptime_seconds": time.monotonic() - self._started,
-            "warning": _BROKEN_FILE if viewer.admin and registry.tenants.file_is_broken else None,
+            "warning": _BROKEN_FILE if viewer.admin and registry.tenants.file_is_broken else _outage(usages),
             "viewer": viewer.name,
             "admin": viewer.admin,
             "devices": [{**_device_row(usage, viewer), **_worker_row(usage, viewer)} for usage in usages],

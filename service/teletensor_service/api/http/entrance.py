@@ -109,7 +109,7 @@ class Entrance:
             await self._refuse(scope, exchange, error)
         finally:
             route = scope.get("route")
-            name = f"{scope['method']} {route.path}" if route and scope["method"] in route.methods else "other"
+            name = f"{scope['method']} {route.path_format}" if route and scope["method"] in route.methods else "other"
             routine = path in OPEN_PATHS + MONITORING_PATHS or name in _STREAM_ROUTES
             self._service.journal.record(entry, "http", name, routine)
 

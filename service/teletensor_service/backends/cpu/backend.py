@@ -107,7 +107,7 @@ class CpuBackend:
     def __init__(self, threads: int | None = None, device: str = "cpu") -> None:
         self.device = device
         self.workers = Workers(threads or machine.usable_cores())
-        self.description = f"{self.workers.count} threads"
+        self.description = f"{self.workers.count} thread{'s' * (self.workers.count > 1)}"
         # Settled here for good, since the kernels in C do not all give NumPy's bits.
         self.library: Library | None = None
         try:
