@@ -4,14 +4,15 @@
     teletensor serve &
     python examples/serve_huggingface.py distilbert/distilbert-base-uncased-finetuned-sst-2-english "What a film!"
 
-The server runs no PyTorch, and goes on serving the model after this program has ended. TELETENSOR_URL and
-TELETENSOR_TOKEN name another server.
+The server runs no PyTorch, and goes on serving the model after this program has ended. It answers with the model's own
+outputs, which without a head are a vector for each token. TELETENSOR_URL and TELETENSOR_TOKEN name another server.
 """
 
 import argparse
 import json
 import os
 import shlex
+import sys
 from typing import Any
 from urllib.parse import quote
 
@@ -71,6 +72,7 @@ def main() -> None:
             tokenizer, model = load(arguments.model)
         except (OSError, ValueError) as error:
             parser.error(f"cannot use {arguments.model}: {error}")
+        print(f"moving a {type(model).__name__} to the server, which takes a while", file=sys.stderr)
         publish(model, arguments.name)
     ids = tokenizer(arguments.text, truncation=True, max_length=LENGTHS[-1])["input_ids"]
     print(f"# It takes {' and '.join(INPUTS)}, with a batch in {BATCH_SIZES} and a length in {LENGTHS}.")

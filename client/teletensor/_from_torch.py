@@ -25,6 +25,7 @@ def from_torch(
         import torch
 
         from ._torch.graphs import Graphs
+        from ._torch.mirror import require_mirrorable
         from ._torch.module import Imported
 
         if not isinstance(module, torch.nn.Module):
@@ -32,8 +33,9 @@ def from_torch(
         if not (isinstance(example_args, tuple | list) or is_array(example_args)):
             raise DTypeError(f"example_args is a tuple, not {shown(example_args)}; keywords go in example_kwargs")
         if not isinstance(example_kwargs, Mapping | None):
-            raise DTypeError(f"example_kwargs is a dict, not {shown(example_kwargs)}")
+            raise DTypeError(f"example_kwargs is a dict, not {shown(example_kwargs)}; dynamic_shapes comes after it")
         args = (example_args,) if is_array(example_args) else tuple(example_args)
+        require_mirrorable(module)
         imported = Imported(module, Graphs(module, args, dict(example_kwargs or {}), dynamic_shapes))
         _transfer.confirm([*imported.parameters(), *imported.buffers()])
     except TeletensorError as error:

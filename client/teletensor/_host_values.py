@@ -82,6 +82,10 @@ def _numbers(leaves: list[Any], shape: Shape, wanted: DType | None, default_floa
     return HostTensor(array.reshape(shape), dtypes.as_dtype(array.dtype))
 
 
+def is_pytorch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def _from_pytorch(x: Any) -> Any:
     """NumPy alone gets no array from one that is bfloat16, requires gradients, or is on a GPU."""
     torch = sys.modules["torch"]
@@ -92,7 +96,7 @@ def _from_pytorch(x: Any) -> Any:
 
 def convert(data: Any, wanted: DType | None, default_float: DType) -> HostTensor:
     """The values, which the caller still casts if their dtype is not the one that is wanted."""
-    if isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_pytorch(data):
         data = _from_pytorch(data)
     if isinstance(data, list | tuple | range | int | float | complex) and not isinstance(data, np.generic):
         try:

@@ -255,10 +255,16 @@ class Methods:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        """Only `copy_` from a tensor, which is what PyTorch's `load_state_dict` calls."""
+        """PyTorch's `load_state_dict` wants this method, and calls `copy_`. All else goes as it would without."""
+        torch = sys.modules["torch"]
         if function.__name__ != "copy_" or len(args) < 2 or not isinstance(source := args[1], tt.Tensor):
-            return NotImplemented
-        torch, array = sys.modules["torch"], source.into_data()
+            with torch._C.DisableTorchFunctionSubclass():
+                try:
+                    return function(*args, **kwargs or {})
+                except (TypeError, AttributeError) as error:
+                    error.add_note("PyTorch cannot compute on the server: use tt's function, or torch.from_dlpack(x)")
+                    raise
+        array = source.into_data()
         is_bfloat16 = array.dtype.name == "bfloat16"
         values = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
         return args[0].copy_(values)

@@ -14,7 +14,7 @@ from teletensor_proto.hostdata import HostArray
 from teletensor_proto.layout import Spec
 from teletensor_proto.ops import Op, elementwise, linalg, manipulation
 
-from . import _dispatch, _dtypes, _indexing, _modes, _pickling, _placement, _printing, _storage, _transfer
+from . import _dispatch, _dtypes, _host_values, _indexing, _modes, _pickling, _placement, _printing, _storage, _transfer
 from ._advice import AbsentNames, lend_methods
 from ._autograd.history import set_apart
 from ._autograd.methods import Gradients
@@ -35,6 +35,10 @@ _FREED = OpQueue(ServerTerms([""]), Options())
 _FREED.sever(NotFoundError("the tensor has been freed"))
 
 
+def is_operand(value: object) -> bool:
+    return isinstance(value, _OPERANDS) or _host_values.is_pytorch(value)
+
+
 def _unary(op: Op) -> Callable[["Tensor"], "Tensor"]:
     def method(self: "Tensor") -> "Tensor":
         return _dispatch.apply(op, self)
@@ -46,10 +50,10 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
     """The methods for `tensor + other`, `other + tensor` and `tensor += other`."""
 
     def forward(self: "Tensor", other: Operand) -> "Tensor":
-        return _dispatch.apply(op, self, other) if isinstance(other, _OPERANDS) else NotImplemented
+        return _dispatch.apply(op, self, other) if is_operand(other) else NotImplemented
 
     def reflected(self: "Tensor", other: Operand) -> "Tensor":
-        return _dispatch.apply(op, other, self) if isinstance(other, _OPERANDS) else NotImplemented
+        return _dispatch.apply(op, other, self) if is_operand(other) else NotImplemented
 
     def in_place(self: "Tensor", other: Operand) -> "Tensor":
         _dispatch.apply_in_place(op, self, self, other)
@@ -70,7 +74,7 @@ def _comparison(op: Op) -> Callable[["Tensor", object], "Tensor"]:
 
 
 def _is_comparable(x: "Tensor", other: object) -> bool:
-    return isinstance(other, _OPERANDS) or (isinstance(other, str | bytes) and dtypes.is_object(x.dtype))
+    return is_operand(other) or (isinstance(other, str | bytes) and dtypes.is_object(x.dtype))
 
 
 def compare(op: Op, x1: Operand, x2: Operand) -> "Tensor":
@@ -328,10 +332,10 @@ class Tensor(Methods, Gradients, AbsentNames):
         return self.round(ndigits or 0)
 
     def __divmod__(self, other: Operand) -> tuple["Tensor", "Tensor"]:
-        return _divided(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+        return _divided(self, other) if is_operand(other) else NotImplemented
 
     def __rdivmod__(self, other: Operand) -> tuple["Tensor", "Tensor"]:
-        return _divided(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+        return _divided(other, self) if is_operand(other) else NotImplemented
 
     def __copy__(self) -> "Tensor":
         return self.__deepcopy__({})

@@ -12,6 +12,7 @@ from . import _optimizer_state
 from ._composite import beside
 from ._creation import tensor_from, zeros
 from ._dispatch import apply_write
+from ._host_values import is_pytorch
 from ._modes import active_tracer, enable_grad, no_grad, untraced
 from ._tensor import Tensor
 from ._transfer import confirm
@@ -109,6 +110,8 @@ class Optimizer(abc.ABC):
         _check_settings(group, name)
         known = {id(parameter) for _, parameter in self._parameters()}
         for parameter in group["params"]:
+            if is_pytorch(parameter):
+                raise ArgumentError("these are PyTorch's parameters; give those of what from_torch has returned", name)
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
                 raise ArgumentError(f"optimizes leaf tensors only, and {shown(parameter)} is not one", name)
             if id(parameter) in known:

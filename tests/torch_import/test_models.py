@@ -1,6 +1,7 @@
 """Unmodified models from transformers and timm, against PyTorch on the same inputs."""
 
 import contextlib
+import copy
 import sys
 from pathlib import Path
 
@@ -119,7 +120,13 @@ def test_resnet18_from_timm(torch):
 def test_the_encoder_of_whisper_which_takes_one_length(torch, transformers):
     model = transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder
     imported = tt.from_torch(model, (torch.randn(2, 80, 3000),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-    check(torch, imported, model, [{"input_features": torch.randn(batch, 80, 3000) / 4} for batch in (1, 3)])
+    # In float32, PyTorch's own rounding passes the tolerance at a few of this model's outputs.
+    precise = copy.deepcopy(model).double()
+
+    def reference(input_features):
+        return transformers.modeling_outputs.BaseModelOutput(precise(input_features.double())[0].float())
+
+    check(torch, imported, reference, [{"input_features": torch.randn(batch, 80, 3000) / 4} for batch in (1, 3)])
     for encoder in (model, imported):
         with pytest.raises(ValueError, match="3000"):
             encoder(torch.randn(2, 80, 1500))

@@ -110,12 +110,15 @@ def test_writes_to_views_inputs_and_buffers_happen_as_in_pytorch(torch):
         assert_agree((imported(ours), ours, imported.total), (module(x), x, module.total))
 
 
-def test_gradients_stop_where_they_do_in_pytorch(torch):
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_gradients_stop_where_they_do_in_pytorch(torch, mode):
     def forward(self, x):
-        with torch.no_grad():
-            teacher = self.a(x)
+        mask = torch.zeros_like(x)
+        with torch.autocast("cpu", enabled=False), getattr(torch, mode)():
+            teacher = self.a(x) @ self.a.weight.T
             self.average.lerp_(teacher.mean(0), 0.5)
-        return self.b(x) * teacher + self.c(x).detach() + self.b(self.average)
+            mask[:, 0] = self.c.bias[0]
+        return self.b(x) * (teacher + mask) + self.c(x).detach() + self.b(self.average)
 
     module, x = module_of(forward, **{name: torch.nn.Linear(3, 3) for name in "abc"}), torch.randn(2, 3)
     module.register_buffer("average", torch.zeros(3))
@@ -205,3 +208,35 @@ def test_a_branch_on_a_size_that_export_was_left_to_find_is_taken_too(torch):
 def test_a_result_whose_size_depends_on_data_works_eagerly(torch):
     module, x = module_of(lambda self, x: (x[x > 0] * 2, x * x.max().item())), torch.randn(9)
     assert_agree(tt.from_torch(module, (x,))(-x), module(-x))
+
+
+def test_a_transposed_tie_stays_tied(torch):
+    module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh(), torch.nn.Linear(2, 3))
+    module[2].weight, x = torch.nn.Parameter(module[0].weight.T), torch.randn(4, 3)
+    imported = tt.from_torch(module, x)
+    for model in (imported, module):
+        model[0].weight.detach()[0] += 1
+    assert_agree(imported(x), module(x))
+
+
+def test_a_later_export_sees_the_module_as_it_was_imported(torch):
+    def forward(self, x):
+        return self.drop(self.layer(x)) * self.factor + self.shifts[0]
+
+    members = {"layer": torch.nn.Linear(3, 3), "drop": torch.nn.Dropout(0.9), "factor": 2, "shifts": [torch.ones(3)]}
+    module, x = module_of(forward, **members).eval(), torch.randn(2, 3)
+    imported, expected = tt.from_torch(module, x, dynamic_shapes=varying_batch(torch)), module(x)
+    module.train().factor, module.layer = 3, torch.nn.Identity()
+    module.shifts[0].mul_(5)
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert_agree((imported(x[:1]), imported(x)), (expected[:1], expected))
+    assert (module.training, module.factor, module._forward_hooks) == (True, 3, {})
+
+
+def test_operators_take_pytorchs_tensors_and_its_functions_say_that_they_cannot_take_ours(torch):
+    ours, theirs = tt.asarray([0, 1, 1]), torch.tensor([0, 1, 2])
+    assert (ours == theirs).tolist() == (theirs == ours).tolist() == [True, True, False]
+    assert ((ours * theirs).tolist(), (theirs - ours).tolist()) == ([0, 1, 2], [0, 0, 1])
+    assert torch.zeros(tt.asarray(2)).shape == (2,)
+    with pytest.raises(TypeError, match="cannot compute on the server"):
+        torch.softmax(ours, 0)

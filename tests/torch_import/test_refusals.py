@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.torch_import.support import module_of
+from tests.torch_import.support import assert_agree, module_of
 
 pytestmark = pytest.mark.full
 
@@ -44,16 +44,77 @@ def test_control_flow_that_depends_on_data_is_called_that(torch, session, how):
         return self.layer(x) if x.sum() > 0 else x
 
     module = module_of(forward, layer=torch.nn.Linear(2, 2))
-    assert "control flow that depends on data" in refusal(session, module, (torch.ones(2),))
+    message = refusal(session, module, (torch.ones(2),))
+    assert "control flow that depends on data" in message
+    assert how == "cond" or "if x.sum() > 0 else x" in message
 
 
-def test_a_write_whose_gradient_would_differ_is_refused(torch, session):
+@pytest.mark.parametrize(
+    ("target", "cause"), [("a weight's row", "writes to layer.weight"), ("a result", "under torch.no_grad(), clamp_")]
+)
+def test_a_write_whose_gradient_would_differ_is_refused(torch, session, target, cause):
     def forward(self, x):
+        y = self.layer(x)
         with torch.no_grad():
-            self.layer.weight[0].clamp_(-1, 1)
-        return self.layer(x)
+            y = self.layer.weight[0] if target == "a weight's row" else y
+            y.clamp_(-1, 1)
+        return self.layer(y)
 
-    assert "under torch.no_grad()" in refusal(session, module_of(forward, layer=torch.nn.Linear(2, 2)), torch.ones(2))
+    message = refusal(session, module_of(forward, layer=torch.nn.Linear(2, 2)), torch.ones(2))
+    assert cause in message
+
+
+def test_what_would_come_loose_from_a_weight_is_refused(torch, session):
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+    listed = module_of(lambda self, x: x @ self.weights[0], layer=layer, weights=[layer.weight])
+    assert "reaches layer.weight through a list" in refusal(session, listed, x)
+    row = module_of(lambda self, x: self.layer(x) + self.row, layer=layer, row=torch.nn.Parameter(layer.weight[1]))
+    assert "share a part of their memory" in refusal(session, row, x)
+    assert "would hide Module._state" in refusal(session, module_of(lambda self, x: x, _state=layer), x)
+
+
+@pytest.mark.parametrize("kind", ["rounding", "step", "reversal", "checkpoint"])
+def test_a_function_with_its_own_backward_runs_and_refuses_to_be_differentiated(torch, kind):
+    from torch.utils.checkpoint import checkpoint
+
+    bodies = {"rounding": torch.round, "step": lambda x: (x > 0).float(), "reversal": lambda x: x}
+
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: bodies[kind](x))
+        backward = staticmethod(lambda context, grad: -grad)
+
+    apply = Custom.apply if kind in bodies else lambda x: checkpoint(torch.sin, x, use_reentrant=True)
+    module = module_of(lambda self, x: self.b(apply(self.a(x))), a=torch.nn.Linear(2, 2), b=torch.nn.Linear(2, 2))
+    imported, x = tt.from_torch(module, torch.ones(2)), torch.randn(2)
+    assert_agree(imported(x), module(x))
+    with pytest.raises(RuntimeError, match=r"is a torch\.autograd\.Function"):
+        imported(x).sum().backward()
+    imported.zero_grad()
+    imported.a.requires_grad_(False)
+    imported(x).sum().backward()
+    module(x).sum().backward()
+    assert_agree(imported.b.weight.grad, module.b.weight.grad)
+
+
+def test_a_layer_cannot_be_swapped_unnoticed(torch):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.GELU())
+    imported = tt.from_torch(module, torch.ones(2))
+    for owner, name, other in [(imported, "1", tt.nn.ReLU()), (imported[0], "bias", tt.nn.Parameter(tt.ones(2)))]:
+        before = getattr(owner, name)
+        setattr(owner, name, other)
+        with pytest.raises(tt.TeletensorError, match=f"{name} has become"):
+            imported(torch.ones(2))
+        setattr(owner, name, before)
+
+
+def test_an_input_that_is_written_must_be_the_very_tensor(torch):
+    imported, x = (
+        tt.from_torch(module_of(lambda self, x, y: x.add_(1) + y), tuple(torch.ones(2, 2, 2))),
+        tt.ones((2, 2)),
+    )
+    for first, cause in [(x.astype(tt.float64), "example's dtype"), (x.clone().T, "contiguous"), (x, "shares memory")]:
+        with pytest.raises(ValueError, match=cause):
+            imported(first, x)
 
 
 def test_wrong_arguments_are_named(torch, session):
@@ -70,7 +131,7 @@ def test_wrong_arguments_are_named(torch, session):
     [
         ((9, 3), (18,), "x has shape (9, 3), which is outside what was exported: axis 0 must be at most 8"),
         ((2, 3), (4,), "axis 0 must be at least 3"),
-        ((4, 2), (8,), "axis 1 must be 3, unless from_torch is given dynamic_shapes"),
+        ((4, 2), (8,), "axis 1 must be 3, unless dynamic_shapes"),
         ((4, 3), (7,), "y has shape (7,), which is outside what was exported: axis 0 must be 8, to fit x"),
         ((4,), (8,), "it must have 2 axes"),
     ],

@@ -55,7 +55,9 @@ def _variant(trace: Trace, captured: Sequence[Tensor], names: Sequence[str], wei
     arguments: Any = trace.definition["arguments"]
     if trace.grads or any(at < len(captured) for at in trace.written):
         raise StateError(
-            "the function trains or writes to a tensor from outside, and published ones are read-only", "publish"
+            "the function trains or writes to a tensor from outside, and published ones are read-only; a batch norm "
+            "does so until eval() is called",
+            "publish",
         )
     if any(tuple(strides) != dense_strides(shape) for _, shape, strides in arguments):
         raise StateError("callers give contiguous tensors; call the function with such, and publish then", "publish")

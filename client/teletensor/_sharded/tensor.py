@@ -15,7 +15,7 @@ from .._composite import axis_of
 from .._dispatch import apply, queue_of
 from .._methods import Methods
 from .._patterns import zeros_like
-from .._tensor import _OPERANDS, Operand, Tensor
+from .._tensor import Operand, Tensor, is_operand
 from . import partition
 from .hooks import NeedsGatherError, Sharded, needs_gather
 
@@ -28,7 +28,7 @@ _Product: TypeAlias = Callable[["ShardedTensor", "ShardedTensor | Operand"], Any
 
 
 def _is_operand(x: "ShardedTensor", other: object) -> bool:
-    return isinstance(other, (Sharded, *_OPERANDS)) or (isinstance(other, str | bytes) and x.dtype.kind == "O")
+    return isinstance(other, Sharded) or is_operand(other) or (isinstance(other, str | bytes) and x.dtype.kind == "O")
 
 
 def _unary(op: Op) -> Callable[["ShardedTensor"], "ShardedTensor"]:

@@ -1,7 +1,7 @@
 """Matches a call's arguments with the example's, however each was passed."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +15,12 @@ from .._compile.structure import is_array
 
 def as_torch(value: Any) -> Any:
     """An example, of which export sees the shape and the dtype alone. It would take one that comes twice for one."""
-    if isinstance(value, torch.Tensor) or not is_array(value):
-        return value.detach().contiguous().clone() if isinstance(value, torch.Tensor) else value
-    return torch.zeros(value.shape, dtype=getattr(torch, dtypes.name_of(dtypes.as_dtype(value.dtype))))
+    if not is_array(value):
+        return value
+    with torch.inference_mode(False):
+        if isinstance(value, torch.Tensor):
+            return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+        return torch.zeros(value.shape, dtype=getattr(torch, dtypes.name_of(dtypes.as_dtype(value.dtype))))
 
 
 class Arguments:
@@ -66,6 +69,9 @@ class Arguments:
                     raise ArgumentError(f"{name} is missing; the graph needs every tensor that the example had")
                 given[name] = self._examples[name] if default is None else default
             found = dict(_leaves(name, given[name]))
+            if found.keys() != wanted.keys() and list(wanted) == [name]:
+                advice = "; unpack it with **" if isinstance(given[name], Mapping) else ""
+                raise DTypeError(f"{name} is a {type(given[name]).__name__}, and the example's was not{advice}")
             if found.keys() != wanted.keys():
                 raise ArgumentError(f"the example had {shown(list(wanted))}, and not {shown(list(found))}")
             leaves += [found[path] for path in wanted]

@@ -2,95 +2,111 @@
 
 import contextlib
 import copy
-import operator
+import os
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from teletensor_proto.errors import ArgumentError
+from teletensor_proto.errors import ArgumentError, StateError, TeletensorError
 
+from . import gradients
 from .aten import LOWERINGS
 
 DATA_DEPENDENT = "control flow that depends on data"
 # Export patches PyTorch for the whole process while it runs.
 lock = threading.RLock()
+# By a part of PyTorch's message.
+_ADVICE = {
+    "Cache'> in output": "give example_kwargs={'use_cache': False}",
+    "fake tensor in the exported program constant": "where forward uses a tensor's .data, use .detach()",
+    "expected compiled_fn to be GraphModule": "a buffer that forward writes to may have only one name",
+    "specialized it to be a constant": "an axis that varies needs a size of at least 2 in the example",
+}
 
 
 def name_of(op: Any) -> str:
-    """An ATen op's name in the table."""
+    """An op's name in the table."""
     return str(op).removeprefix("aten.").removesuffix(".default")
 
 
-def export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
-    with lock, _explained(), torch.enable_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, about its own code
-        exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-        buffers = set(exported.graph_signature.inputs_to_buffers)
-        for graph_module in exported.graph_module.modules():
-            _detach_what_no_grad_reads(graph_module, buffers)
-        decompositions = torch.export.default_decompositions()
-        for op in [op for op in decompositions if name_of(op) in LOWERINGS]:
-            del decompositions[op]
-        return exported.run_decompositions(decompositions)
+def named_tensors(module: Any) -> dict[str, Any]:
+    """Parameters and buffers, under each of their names."""
+    return dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+
+
+class Exporter:
+    """Each export sees the module, and PyTorch's settings, as they were when this was made."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self._attributes = {part: _copied(vars(part)) for part in module.modules()}
+        self._kinds = self._kinds_of_tensors()
+        self._default_dtype = torch.get_default_dtype()
+        self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+
+    def _kinds_of_tensors(self) -> list[object]:
+        return [(x.dtype, x.device, x.shape) for x in named_tensors(self.module).values()]
+
+    @contextlib.contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part, attributes in self._attributes.items():
+                stack.callback(object.__setattr__, part, "__dict__", vars(part))
+                object.__setattr__(part, "__dict__", _copied(attributes))
+            if self._kinds_of_tensors() != self._kinds:
+                raise StateError("the PyTorch module has been converted or moved since; give it to from_torch again")
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self._default_dtype)
+            with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", *self._autocast):
+                yield
+
+    def export(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Any:
+        with lock, self._as_it_was(), _explained(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, about its own code
+            with gradients.watched(self.module):
+                exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            self._require_no_hidden_weight(exported)
+            decompositions = torch.export.default_decompositions()
+            for op in [op for op in decompositions if name_of(op) in LOWERINGS]:
+                del decompositions[op]
+            return exported.run_decompositions(decompositions)
+
+    def _require_no_hidden_weight(self, exported: Any) -> None:
+        """It would become a constant, which neither learns nor follows the weight."""
+        owners = {x.untyped_storage().data_ptr(): name for name, x in named_tensors(self.module).items() if x.numel()}
+        for target in exported.graph_signature.lifted_tensor_constants:
+            if name := owners.get(exported.constants[target].untyped_storage().data_ptr()):
+                raise ArgumentError(
+                    f"forward reaches {name} through a list, a closure or a stored view, where export cannot follow; "
+                    "take it from its module"
+                )
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's parameters, children and hooks are in dicts."""
+    return {name: copy.copy(each) if isinstance(each, dict | list) else each for name, each in attributes.items()}
 
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
-    except ArgumentError:
+    except TeletensorError:
         raise
     except GuardOnDataDependentSymNode as error:
-        line = next((line.strip() for line in str(error).splitlines() if line.startswith("Caused by:")), "")
+        frames = traceback.extract_tb(error.__traceback__)
+        libraries = str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parent)
+        callers = [each for each in frames if not each.filename.startswith(libraries)]
         raise ArgumentError(
             f"the module has {DATA_DEPENDENT}, which an exported graph cannot hold; use torch.where, or move the "
-            f"branch out of the module. {line}".strip()
+            f"branch out of the module ({callers[-1].filename}:{callers[-1].lineno}: {callers[-1].line})"
         ) from error
     except Exception as error:
-        advice = "; give example_kwargs={'use_cache': False}" if "Cache'> in output" in str(error) else ""
+        advice = "".join(f" ({advice})" for sign, advice in _ADVICE.items() if sign in str(error))
         raise ArgumentError(f"torch.export cannot export the module{advice}: {error}") from error
-
-
-def _detach_what_no_grad_reads(graph_module: Any, buffers: set[str]) -> None:
-    """Decomposing forgets `torch.no_grad()`, and gradients would then flow where PyTorch stops them."""
-    graph = graph_module.graph
-    for node in list(graph.nodes):
-        if str(node.target) == "wrap_with_set_grad_enabled" and not node.args[0]:
-            _, body, *operands = node.args
-            inner = getattr(graph_module, body.target).graph
-            for at, placeholder in enumerate(inner.find_nodes(op="placeholder")):
-                operand = operands[at]
-                if not isinstance(value := operand.meta.get("val"), torch.Tensor) or not value.is_floating_point():
-                    continue
-                if operand.name not in buffers and _is_written(placeholder):
-                    raise ArgumentError(
-                        f"the module writes to {operand.name} under torch.no_grad(), which is no buffer"
-                    )
-                with graph.inserting_before(node):
-                    operands[at] = graph.call_function(torch.ops.aten.detach.default, (operand,))
-                operands[at].meta = dict(operand.meta)
-            node.args = (False, body, *operands)
-    graph_module.recompile()
-
-
-def _is_written(node: Any) -> bool:
-    """Itself, or through a view."""
-    for user in node.users:
-        schema = getattr(user.target, "_schema", None)
-        alias = schema.arguments[0].alias_info if schema and user.args and user.args[0] is node else None
-        if (alias and alias.is_write) or ((alias or user.target is operator.getitem) and _is_written(user)):
-            return True
-    return False
-
-
-def hollow_copy(module: Any) -> Any:
-    """A copy that can be exported later. Export reads no weights, so these are memory that is never touched."""
-    stand_ins = {id(x): torch.nn.Parameter(torch.empty_like(x), x.requires_grad) for x in module.parameters()}
-    try:
-        return copy.deepcopy(module, stand_ins)
-    except Exception:  # such as a module that holds a lock
-        return module

@@ -25,6 +25,7 @@ class Graph:
         inputs = list(zip(signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
         # For each input of the program, the dotted name of a tensor of the module, or None for the call's next leaf.
         self.sources: list[str | None] = [spec.target for spec, _ in inputs]
+        # Plain tensor attributes, and the literals in forward.
         self.constants: dict[str, Any] = {
             spec.target: exported.constants[spec.target] for spec, _ in inputs if spec.kind is InputKind.CONSTANT_TENSOR
         }
@@ -52,8 +53,10 @@ class Graphs:
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
         args, kwargs = pytree.tree_map(as_torch, (args, kwargs))
         self.arguments = Arguments(module, args, kwargs)
-        self.first = Graph(exporting.export(module, args, kwargs, dynamic_shapes), self.arguments.names)
-        self._module = exporting.hollow_copy(module) if any(self.first.rules.varying_axes()) else None
+        exporter = exporting.Exporter(module)
+        self.first = Graph(exporter.export(args, kwargs, dynamic_shapes), self.arguments.names)
+        # Without a size that varies, the PyTorch module is not needed again.
+        self._exporter: Any = exporter if any(self.first.rules.varying_axes()) else None
         self._others: list[Graph] = []
         self._chosen: dict[Shapes, Graph] = {}
 
@@ -80,13 +83,14 @@ class Graphs:
         leaves, varying = list(self.arguments.examples), torch.export.ShapesCollection()
         for at, (shape, axes) in enumerate(zip(shapes, self.first.rules.varying_axes(), strict=True)):
             if isinstance(leaves[at], torch.Tensor):
-                leaves[at] = torch.empty(shape, dtype=leaves[at].dtype)
+                with torch.inference_mode(False):
+                    leaves[at] = torch.empty(shape, dtype=leaves[at].dtype, device=self.first.examples[at].device)
                 varying[leaves[at]] = {axis: torch.export.Dim.AUTO for axis in axes if shape[axis] >= 2}
             elif axes:
                 (leaves[at],) = shape
         try:
             args, kwargs = self.arguments.arranged(leaves)
-            exported = exporting.export(self._module, args, kwargs, varying)
+            exported = self._exporter.export(args, kwargs, varying)
             return Graph(exported, self.arguments.names)
         except ArgumentError as error:
             given = ", ".join(str(shape) for shape in shapes if shape)

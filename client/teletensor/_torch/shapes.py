@@ -51,8 +51,9 @@ class ShapeRules:
                 values[symbol := unknown.pop()], sources[symbol] = sympy.Integer(roots[0]), name
             if (wanted := size.xreplace(values)) != length:
                 fits = ", ".join(dict.fromkeys(sources[each] for each in size.free_symbols if each in sources))
-                why = f"to fit {fits}" if fits else "unless from_torch is given dynamic_shapes that let it vary"
-                raise _outside(name, shape, f"axis {axis} must be {wanted}, {why}")
+                why = f"to fit {fits}" if fits else "unless dynamic_shapes and the module's own code let it vary"
+                advice = "; for that the example needs a size of at least 2" if size == 1 else ""
+                raise _outside(name, shape, f"axis {axis} must be {wanted}, {why}{advice}")
             if bounds := self._ranges.get(size):
                 # Export raises any lower bound to 2, as it takes for granted that no size is 0 or 1.
                 if bounds.lower > 2 and length < bounds.lower:
