@@ -130,6 +130,7 @@ def test_compositions_and_scalar_operands_have_right_gradients(call):
         ("tt.zeros(3) ** (x + 1)", [0, 0, 0]),
         ("tt.linalg.vector_norm(x * 0)", [0, 0, 0]),
         ("x.prod()", [0, -1, 0]),
+        ("tt.atan2(x, abs(x).detach())", [0.5, 0, 0.5]),
         ("tt.logaddexp(x * 1e4, 0) / 1e4", [0, 0.5, 1]),
         ("tt.nn.functional.sigmoid(x * 1e4) / 1e4", [0, 0.25, 0]),
         ("tt.gelu(x * 1e4, approximate='tanh') / 1e4", [0, 0.5, 1]),

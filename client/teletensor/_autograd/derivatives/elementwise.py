@@ -45,6 +45,7 @@ def _pow_exponent(grad: Tensor, x1: Any, x2: Tensor, out: Tensor) -> Tensor:
 
 def _over_radius_squared(grad: Tensor, numerator: Any, x1: Any, x2: Any) -> Tensor:
     radius = tt.hypot(_tensor(x1, grad), x2)
+    radius = tt.where(radius == 0, 1, radius)
     return grad * tt.divide(numerator, radius) / radius
 
 
