@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -122,13 +123,21 @@ class Program:
         if name not in LOWERINGS:
             raise _UnsupportedError
         lowering, given = LOWERINGS[name], dict(_by_name(node))
-        if lowering.refusal and (form := lowering.refusal({key: _example(each) for key, each in given.items()})):
-            raise _UnsupportedError(form)
+        if lowering.refusal:
+            used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
+            if form := lowering.refusal({key: _example(each) for key, each in given.items()} | {"used": used}):
+                raise _UnsupportedError(form)
         common = _promoted(lowering.promotion, list(given.values()), dtype)
         return lowering.function, [
-            dtype if key == "dtype" else self._slots(each, None if key in _NEVER_PROMOTED else common)
-            for key, each in given.items()
+            dtype if key == "dtype" else self._operand(key, each, common) for key, each in given.items()
         ]
+
+    def _operand(self, key: str, argument: Any, common: DType | None) -> Any:
+        if common is None or key in _NEVER_PROMOTED:
+            return self._slots(argument)
+        if key == "other" and type(argument) is int and common.kind in "iu":
+            return np.asarray(argument).astype(common).item()  # PyTorch wraps it round, where we would refuse
+        return self._slots(argument, common)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         values = list(inputs)
@@ -174,6 +183,8 @@ def _promoted(promotion: Promotion, arguments: list[Any], result: Any) -> Any:
     if promotion is Promotion.COMMON:
         common = torch.result_type(*(_SCALARS.get(type(each), each) for each in _example(arguments[:2])))
         return _result_dtype(torch.empty(0, dtype=common))
-    if promotion is Promotion.ARITHMETIC and result == dtypes.BOOL:
+    if promotion in (Promotion.ARITHMETIC, Promotion.SCALING) and result == dtypes.BOOL:
         return dtypes.as_dtype("int64")
+    if promotion is Promotion.SCALING and not getattr(_example(arguments[1]), "ndim", 0):
+        return dtypes.widened(result)
     return None if promotion is Promotion.NONE else result

@@ -30,8 +30,8 @@ lowers("view.dtype")(lambda x, dtype: x.contiguous().view(dtype))
 @lowers("arange.start_step")
 def _arange(start: Any, stop: Any, step: Any, dtype: DType) -> Tensor:
     if all(isinstance(each, int) for each in (start, stop, step)):
-        return tt.arange(start, stop, step)
-    return tt.arange(math.ceil((stop - start) / step), dtype=tt.float64) * step + start
+        return tt.arange(int(start), int(stop), int(step))
+    return tt.affine(tt.arange(math.ceil((stop - start) / step), dtype=tt.float64), step, start)
 
 
 lowers("rand")(lambda shape, dtype: tt.random.uniform(size=shape, dtype=dtype))
@@ -45,3 +45,14 @@ lowers("uniform")(lambda x, low, high: tt.random.uniform(low, high, x.shape, dty
 lowers("normal_functional")(lambda x, mean, std: tt.random.normal(mean, std, x.shape, dtype=x.dtype))
 lowers("bernoulli")(lambda p: tt.random.uniform(size=p.shape, dtype=tt.float32) < p)
 lowers("bernoulli.p")(lambda x, p: tt.random.uniform(size=x.shape, dtype=tt.float32) < p)
+
+
+@lowers("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")
+def _normal(mean: Any, std: Any) -> Tensor:
+    """PyTorch gives it no gradient."""
+    with tt.no_grad():
+        like = mean + std
+        return tt.affine(tt.random.normal(size=like.shape, dtype=like.dtype), std, mean)
+
+
+lowers("normal.float_float")(lambda mean, std, shape, dtype: tt.random.normal(mean, std, shape, dtype=dtype))

@@ -1,5 +1,6 @@
 """Ops that read or write at positions which a tensor gives."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accu
     if not accumulate:
         return overwritten(x, _key(indices), values)
     places = tt.arange(x.size).reshape(x.shape)[_key(indices)]
-    return tt.scatter_add(x.ravel(), 0, places.ravel(), tt.broadcast_to(values, places.shape).ravel()).reshape(x.shape)
+    return _scatter_add(x.ravel(), 0, places.ravel(), tt.broadcast_to(values, places.shape).ravel()).reshape(x.shape)
 
 
 @lowers("index_select")
@@ -59,7 +60,19 @@ def _scatter(x: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
 
 @lowers("scatter_add")
 def _scatter_add(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+    if x.dtype == tt.bool:
+        x, source = x.astype(tt.int64), source.astype(tt.int64)
     return tt.scatter_add(_lifted(x), axis, _lifted(index), _lifted(source)).reshape(x.shape) if index.size else x
+
+
+@lowers("scatter_reduce.two", refusal=lambda given: given["reduce"] not in ("sum", "mean") and f"by {given['reduce']}")
+def _scatter_reduce(x: Tensor, axis: int, index: Tensor, source: Tensor, how: str, includes_self: bool) -> Tensor:
+    counts = _scatter_add(tt.zeros(x.shape, dtype=tt.int64), axis, index, tt.ones(index.shape, dtype=tt.int64))
+    sums = _scatter_add(x if includes_self else tt.where(counts > 0, tt.zeros_like(x), x), axis, index, source)
+    if how == "sum":
+        return sums
+    counts = tt.maximum(counts + int(includes_self), 1)
+    return sums // counts if x.dtype.kind in "biu" else sums / counts
 
 
 @lowers("embedding", refusal=lambda given: given["scale_grad_by_freq"] and "with scale_grad_by_freq")
@@ -82,3 +95,24 @@ def _search(sequence: Tensor, x: Any, out_int32: bool, right: bool, side: str | 
 
 
 lowers("bucketize.Tensor")(lambda x, edges, out_int32, right: _search(edges, x, out_int32, right, None, None))
+lowers("masked_select")(lambda x, mask: operator.getitem(*tt.broadcast_arrays(x, mask)))
+
+
+@lowers("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """It does not count the mask, and so does not wait. The 0 in front is for places before the first true one."""
+    x, mask = tt.broadcast_arrays(x, mask)
+    values = tt.pad(source.ravel(), [(1, 0)])
+    return tt.where(mask, values[mask.ravel().cumsum(0)].reshape(x.shape), x)
+
+
+@lowers("repeat_interleave.Tensor")
+def _repeated_positions(counts: Tensor, total: int | None) -> Tensor:
+    return tt.repeat(tt.arange(len(counts)), counts)
+
+
+@lowers("one_hot")
+def _one_hot(ids: Tensor, count: int) -> Tensor:
+    """The look-up refuses a class that is out of range, without waiting."""
+    classes = tt.arange(count)
+    return tt.embedding(ids, classes[:, None]) == classes

@@ -6,6 +6,7 @@ from typing import Any
 import teletensor as tt
 from teletensor_proto.dtypes import DType
 
+from ..._autograd.history import with_derivative
 from ..._tensor import Tensor
 from ...nn import functional
 from ...nn._activations import widened
@@ -15,8 +16,6 @@ from .table import Promotion, lowers
 _REDUCTIONS: Any = ("none", "mean", "sum")
 
 lowers("matmul mm bmm mv dot")(tt.matmul)
-lowers("_softmax")(lambda x, axis, half_to_float: _softmax(widened(x) if half_to_float else x, axis, x.dtype))
-lowers("_log_softmax")(lambda x, axis, half_to_float: _log_softmax(widened(x), axis, x.dtype))
 
 
 @lowers("linear")
@@ -26,8 +25,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x @ weight if bias is None else x @ weight + bias
 
 
-@lowers("addmm baddbmm")
+@lowers("addmm addmv baddbmm")
 def _add_product(bias: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> Tensor:
+    if left.dtype.kind in "iu":
+        alpha, beta = int(alpha), int(beta)
     product = scaled(left @ right, alpha)
     return tt.add(product, scaled(bias, beta)) if beta else tt.asarray(product)
 
@@ -40,6 +41,10 @@ def _softmax(x: Tensor, axis: int, dtype: DType) -> Tensor:
 @lowers("log_softmax.int", Promotion.RESULT)
 def _log_softmax(x: Tensor, axis: int, dtype: DType) -> Tensor:
     return functional.log_softmax(x, axis) if x.ndim else functional.log_softmax(x[None])[0]
+
+
+lowers("_softmax")(lambda x, axis, half_to_float: _softmax(widened(x) if half_to_float else x, axis, x.dtype))
+lowers("_log_softmax")(lambda x, axis, half_to_float: _log_softmax(widened(x), axis, x.dtype))
 
 
 @lowers("layer_norm")
@@ -57,20 +62,22 @@ def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | No
     return result if bias is None else result + bias.reshape(by_channel)
 
 
-# Batch norm's second and third results are for PyTorch's own backward pass, and no module sees them.
+def _reads_statistics(given: dict[str, Any]) -> object:
+    """Batch norm's second and third results are for PyTorch's own backward pass."""
+    return given["used"] & {1, 2} and "for its saved statistics"
 
 
-@lowers("_native_batch_norm_legit_no_training")
+@lowers("_native_batch_norm_legit_no_training", refusal=_reads_statistics)
 def _frozen_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float) -> Any:
     return functional.batch_norm(x, mean, var, weight, bias, eps=eps), None, None
 
 
-@lowers("_native_batch_norm_legit.no_stats")
+@lowers("_native_batch_norm_legit.no_stats", refusal=_reads_statistics)
 def _untracked_batch_norm(x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
     return functional.batch_norm(x, None, None, weight, bias, training, eps=eps), None, None
 
 
-@lowers("_native_batch_norm_legit_functional")
+@lowers("_native_batch_norm_legit_functional", refusal=_reads_statistics)
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, training: bool, momentum: float, eps: float
 ) -> Any:
@@ -98,3 +105,35 @@ def _attention(
 def _cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float) -> Tensor:
     how = _REDUCTIONS[reduction]
     return functional.cross_entropy(x, target, weight, ignore_index=ignored, reduction=how, label_smoothing=smoothing)
+
+
+# Decomposed, these two would have wrong gradients at a logit of 0, and at a probability of 0 or 1.
+
+
+@lowers("binary_cross_entropy_with_logits")
+def _logistic_loss(x: Tensor, target: Tensor, weight: Any, of_positives: Any, reduction: int) -> Tensor:
+    how = _REDUCTIONS[reduction]
+    return functional.binary_cross_entropy_with_logits(x, target, weight, reduction=how, pos_weight=of_positives)
+
+
+@with_derivative(
+    lambda grad, x, target: grad * (x - target) / tt.maximum(x * (1 - x), 1e-12),
+    lambda grad, x: grad * (tt.log1p(-x) - tt.log(x)),
+)
+def _binary_surprise(x: Tensor, target: Tensor) -> Tensor:
+    return (target - 1) * tt.maximum(tt.log1p(-x), -100) - target * tt.maximum(tt.log(x), -100)
+
+
+@lowers("binary_cross_entropy")
+def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
+    losses = _binary_surprise(widened(x), widened(target).reshape(x.shape))
+    losses = losses if weight is None else losses * weight
+    return getattr(losses, _REDUCTIONS[reduction])() if reduction else losses
+
+
+@lowers("_cdist_forward")
+def _distances(x: Tensor, y: Tensor, order: float, compute_mode: int | None) -> Tensor:
+    return tt.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], axis=-1, ord=order)
+
+
+lowers("dist", Promotion.RESULT)(lambda x, y, order: tt.linalg.vector_norm(x - y, ord=order))

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import teletensor as tt
+from teletensor_proto.errors import ArgumentError
 
 from ..._tensor import Tensor
 from .table import Promotion, lowers
 
-lowers("alias clone lift_fresh_copy")(lambda x: x)
+lowers("alias clone")(lambda x: x)
 lowers("detach")(Tensor.detach)
 lowers("view _unsafe_view")(lambda x, shape: tt.reshape(x, shape))
 lowers("permute")(lambda x, axes: tt.permute_dims(x, axes))
@@ -21,7 +22,6 @@ lowers("tril")(lambda x, offset: tt.tril(x, k=offset))
 lowers("triu")(lambda x, offset: tt.triu(x, k=offset))
 lowers("copy")(lambda target, source: tt.broadcast_to(source, target.shape))
 lowers("sym_size.int")(lambda x, axis: x.shape[axis])
-lowers("sym_numel")(lambda x: x.size)
 lowers("_local_scalar_dense")(lambda x: x.item())
 
 
@@ -102,3 +102,9 @@ def pad(x: Tensor, widths: Sequence[int], value: Any = 0) -> Tensor:
         x = tt.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=value)
     kept = (slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, pairs, strict=True))
     return x[tuple(kept)] if min(widths, default=0) < 0 else x
+
+
+@lowers("_assert_async.msg")
+def _require(condition: Tensor, message: str) -> None:
+    if not condition.item():
+        raise ArgumentError(f"an assertion of the module fails: {message}")

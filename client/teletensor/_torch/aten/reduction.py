@@ -69,7 +69,7 @@ def _norm(x: Tensor, order: float, axes: Axes, keep: bool, dtype: DType) -> Tens
     return tt.linalg.vector_norm(x, axis=_axes(x, axes), keepdims=keep, ord=order)
 
 
-def _extreme(find: Callable[..., Tensor], x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
+def extreme(find: Callable[..., Tensor], x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
     """The gradient goes to the one element that is named."""
     if not x.ndim:
         return x, find(x)
@@ -78,8 +78,8 @@ def _extreme(find: Callable[..., Tensor], x: Tensor, axis: int, keep: bool) -> t
     return (values, positions) if keep else (values.squeeze(axis), positions.squeeze(axis))
 
 
-lowers("max.dim")(functools.partial(_extreme, tt.argmax))
-lowers("min.dim")(functools.partial(_extreme, tt.argmin))
+lowers("max.dim")(functools.partial(extreme, tt.argmax))
+lowers("min.dim")(functools.partial(extreme, tt.argmin))
 
 
 @lowers("cumsum", Promotion.ARITHMETIC)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 DROPPED_ARGUMENTS = frozenset(
-    {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "cudnn_enable", "implicit"}
+    {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "implicit"}
+    | {"cudnn_enable", "cudnn_enabled"}
 )
 
 
@@ -23,6 +24,8 @@ class Promotion(enum.Enum):
     RESULT = enum.auto()
     # As RESULT, but booleans count as 0 and 1.
     ARITHMETIC = enum.auto()
+    # As ARITHMETIC, but in float32 if the second is one number, which half precision may not hold.
+    SCALING = enum.auto()
     # What the first two promote to, as in a comparison.
     COMMON = enum.auto()
 
@@ -30,7 +33,8 @@ class Promotion(enum.Enum):
 class Lowering(NamedTuple):
     function: Callable[..., Any]
     promotion: Promotion
-    # Given the arguments by name, says which form of the op is not supported, if that is one.
+    # Given the arguments by name, and as "used" the numbers of the results that are read, says which form of the op
+    # is not supported, if that is one.
     refusal: Callable[[dict[str, Any]], object] | None
 
 

@@ -1,19 +1,21 @@
-"""Convolution and pooling. What has one spatial axis is done as images of height 1."""
+"""Convolution, pooling and resizing. What has one spatial axis is done as images of height 1."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import teletensor as tt
 
 from ..._tensor import Tensor
 from ...nn import functional
-from .layout import overwritten, pad
+from ...nn._activations import widened
+from .layout import along, overwritten, pad
+from .reduction import extreme
 from .table import lowers
 
 Steps = Sequence[int]
 
 lowers("conv2d conv2d.padding")(functional.conv2d)
-lowers("adaptive_avg_pool2d _adaptive_avg_pool2d")(functional.adaptive_avg_pool2d)
+lowers("adaptive_avg_pool2d")(functional.adaptive_avg_pool2d)
 
 
 @lowers("conv1d conv1d.padding")
@@ -50,19 +52,71 @@ def _convolution(
     return (_conv1d if rank == 1 else functional.conv2d)(x, weight, bias, stride, padding, dilation, groups)
 
 
-@lowers("max_pool2d")
+def _of_integers(given: dict[str, Any]) -> object:
+    return not next(iter(given.values())).is_floating_point() and "on integers"
+
+
+@lowers("max_pool2d", refusal=_of_integers)
 def _max_pool2d(x: Tensor, size: Steps, stride: Steps, padding: Steps, dilation: Steps, ceil_mode: bool) -> Tensor:
     return functional.max_pool2d(x, size, stride or None, padding, dilation, ceil_mode)
 
 
-@lowers("max_pool1d")
+@lowers("max_pool1d", refusal=_of_integers)
 def _max_pool1d(x: Tensor, size: Steps, stride: Steps, padding: Steps, dilation: Steps, ceil_mode: bool) -> Tensor:
     window = (1, *size), (1, *(stride or size)), (0, *padding), (1, *dilation)
     return _max_pool2d(x[..., None, :], *window, ceil_mode)[..., 0, :]
 
 
-@lowers("avg_pool2d", refusal=lambda given: given["divisor_override"] and "with divisor_override")
+@lowers("avg_pool2d", refusal=lambda given: _of_integers(given) or (given["divisor_override"] and "with a divisor"))
 def _avg_pool2d(
     x: Tensor, size: Steps, stride: Steps, padding: Steps, ceil_mode: bool, counts_padding: bool, divisor: None
 ) -> Tensor:
     return functional.avg_pool2d(x, size, stride or None, padding, ceil_mode, counts_padding)
+
+
+@lowers("adaptive_max_pool2d", refusal=lambda given: 1 in given["used"] and "with return_indices")
+def _adaptive_max_pool2d(x: Tensor, counts: Steps) -> tuple[Tensor, None]:
+    # Within rows first, so that of equal values the first gets the gradient.
+    for axis in (-1, -2):
+        length, count = x.shape[axis], counts[axis]
+        ends = [(at * length // count, -(-(at + 1) * length // count)) for at in range(count)]
+        parts = (x[along(x, axis, slice(*each))] for each in ends)
+        x = tt.concat([extreme(tt.argmax, part, axis, True)[0] for part in parts], axis=axis)
+    return x, None
+
+
+def _resized_axes(x: Tensor, size: Steps | None, factors: Any) -> Iterator[tuple[int, int, int, float]]:
+    """Each axis, its old and its new length, and how far apart the new samples lie."""
+    for axis, length in enumerate(x.shape[2:], 2):
+        count = size[axis - 2] if size else int(length * factors[axis - 2])
+        yield axis, length, count, length / count if size else 1 / factors[axis - 2]
+
+
+@lowers("upsample_nearest2d.vec")
+def _nearest(x: Tensor, size: Steps | None, factors: Any) -> Tensor:
+    axes = list(_resized_axes(x, size, factors))
+    # PyTorch's kernel for small results ignores the factor when a length stays or doubles.
+    is_small = sum(count for _, _, count, _ in axes) <= 128
+    for axis, length, count, step in axes:
+        if count in (length, 2 * length) and (is_small or step * count == length):
+            x = tt.repeat(x, count // length, axis=axis)
+            continue
+        # In float32, whose rounding decides which sample PyTorch takes.
+        positions = (tt.arange(count, dtype=tt.float32) * step).astype(tt.int64)
+        x = tt.take(x, tt.minimum(positions, length - 1), axis=axis)
+    return x
+
+
+@lowers("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec", refusal=_of_integers)
+def _linear(x: Tensor, size: Steps | None, aligns_corners: bool, factors: Any) -> Tensor:
+    x = widened(x)
+    for axis, length, count, step in _resized_axes(x, size, factors):
+        if count == length:
+            continue
+        places = tt.arange(count, dtype=x.dtype)
+        places = places * ((length - 1) / max(count - 1, 1)) if aligns_corners else (places + 0.5) * step - 0.5
+        places = tt.clip(places, 0, length - 1)
+        before, share = places.astype(tt.int64), (places % 1).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+        after = tt.minimum(before + 1, length - 1)
+        x = tt.take(x, before, axis=axis) * (1 - share) + tt.take(x, after, axis=axis) * share
+    return x
