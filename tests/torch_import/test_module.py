@@ -240,3 +240,9 @@ def test_operators_take_pytorchs_tensors_and_its_functions_say_that_they_cannot_
     assert torch.zeros(tt.asarray(2)).shape == (2,)
     with pytest.raises(TypeError, match="cannot compute on the server"):
         torch.softmax(ours, 0)
+
+
+def test_grid_sample_is_decomposed(torch):
+    module = module_of(lambda self, x, grid: torch.nn.functional.grid_sample(x, grid, align_corners=False))
+    inputs = torch.randn(2, 3, 4, 5), torch.randn(2, 3, 3, 2)
+    assert_agree(tt.from_torch(module, inputs)(*inputs), module(*inputs))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from teletensor_proto.errors import ArgumentError, StateError, TeletensorError
@@ -75,6 +76,7 @@ class Exporter:
             decompositions = torch.export.default_decompositions()
             for op in [op for op in decompositions if name_of(op) in LOWERINGS]:
                 del decompositions[op]
+            decompositions.update(get_decompositions([torch.ops.aten.grid_sampler_2d]))
             return exported.run_decompositions(decompositions)
 
     def _require_no_hidden_weight(self, exported: Any) -> None:
