@@ -1,6 +1,7 @@
 """A Ray cluster of two nodes, each with a worker of one thread."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,34 +12,37 @@ from tests.support.cluster import Cluster
 from .measure import Bench, Row, compared, medians, microseconds
 from .protocol import CHAIN_OPS, READS, chain
 
-_SIDE, _PRODUCTS = 1024, 16
+# Sides, and the products that each worker does in a round.
+_MATRICES = {2048: 6, 1024: 24}
 _MOVED_BYTES = 256 << 20
 
 
-def _matmul_work() -> Row:
-    matrix = np.linalg.qr(np.random.default_rng(0).standard_normal((_SIDE, _SIDE)))[0].astype(np.float32)
+def _matmul_work(side: int, products: int) -> Row:
+    matrix = np.linalg.qr(np.random.default_rng(0).standard_normal((side, side)))[0].astype(np.float32)
     copies = [tt.asarray(matrix, device=device) for device in tt.devices()]
 
     def power(matrices: list[tt.Tensor]) -> list[float]:
         """Each worker does the same work."""
         results = matrices
-        for _ in range(_PRODUCTS):
+        for _ in range(products):
             results = [result @ each for result, each in zip(results, matrices, strict=True)]
         return [float(each) for each in tt.read([result[0, 0] for result in results])]
 
-    np.testing.assert_allclose(power(copies), np.linalg.matrix_power(matrix, _PRODUCTS + 1)[0, 0], atol=1e-4)
+    np.testing.assert_allclose(power(copies), np.linalg.matrix_power(matrix, products + 1)[0, 0], atol=1e-4)
     both, one = medians(lambda: power(copies), lambda: power(copies[:1]), rounds=15)
     rates = [
-        f"{count * _PRODUCTS * 2 * _SIDE**3 / seconds / 1e9:.0f} GFLOP/s" for count, seconds in ((2, both), (1, one))
+        f"{count * products * 2 * side**3 / seconds / 1e9:.0f} GFLOP/s" for count, seconds in ((2, both), (1, one))
     ]
     ratio = 2 * one / both
-    return Row("matmul on two workers", rates[0], f"one {rates[1]}", f"{ratio:.2f}x the work", "1.7x", ratio >= 1.7)
+    return Row(
+        f"{side}² matmul on two workers", rates[0], f"one {rates[1]}", f"{ratio:.2f}x the work", "1.7x", ratio >= 1.7
+    )
 
 
 def two_workers(bench: Bench) -> Iterator[Row]:
     with Cluster(1, 1) as cluster, cluster.gateway() as gateway:
         with tt.connect(gateway.http_url, new=True):
-            yield _matmul_work()
+            yield from itertools.starmap(_matmul_work, _MATRICES.items())
         with tt.connect(bench.server.http_url, new=True):
             alone = tt.zeros(16)
             with tt.connect(gateway.http_url, new=True) as session:

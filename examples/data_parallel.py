@@ -36,7 +36,7 @@ def train(points: np.ndarray, labels: np.ndarray, devices: list[str], steps: int
     losses = []
     for _ in range(steps):
         # Every device gets its work before anything moves between them, so they all compute at once.
-        parts = []
+        parts: list[list[Any]] = []
         for replica, x, y in zip(replicas, inputs.shards, targets.shards, strict=True):
             replica.zero_grad()
             # Its share of the mean over all points, which is right for shards of any size.

@@ -50,7 +50,8 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
     """The methods for `tensor + other`, `other + tensor` and `tensor += other`."""
 
     def forward(self: "Tensor", other: Operand) -> "Tensor":
-        return _dispatch.apply(op, self, other) if is_operand(other) else NotImplemented
+        is_taken = isinstance(other, _OPERANDS) or is_operand(other)  # the first spares most ops a call
+        return _dispatch.apply(op, self, other) if is_taken else NotImplemented
 
     def reflected(self: "Tensor", other: Operand) -> "Tensor":
         return _dispatch.apply(op, other, self) if is_operand(other) else NotImplemented

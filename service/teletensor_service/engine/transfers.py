@@ -53,9 +53,14 @@ def begin_upload(table: HandleTable, spec: Spec, inline: Sequence[Any], origin: 
         raise MalformedError("an upload's operands are its bytes, or none")
     if inline:
         require_byte_count(len(inline[0]), spec)
-    handle = Handle(Storage(table.allocate(spec), _Incomplete(origin)), spec)
+    # A training step's batch comes whole, and these are the bytes that `fill` would not have to look at.
+    is_plain = bool(inline and spec.size) and spec.dtype.kind not in ("biu" if table.pool.backend.asynchronous else "b")
+    handle = Handle(Storage(table.allocate(spec), None if is_plain else _Incomplete(origin)), spec)
     try:
-        fill(table, handle, inline[0] if inline else b"")
+        if is_plain:
+            table.pool.backend.upload(handle.array(), inline[0])
+        else:
+            fill(table, handle, inline[0] if inline else b"")
     except BaseException:
         table.release(handle)
         raise
