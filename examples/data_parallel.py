@@ -6,6 +6,7 @@ It starts an embedded server with those devices, unless TELETENSOR_URL names ano
 """
 
 import copy
+from typing import Any
 
 import numpy as np
 
