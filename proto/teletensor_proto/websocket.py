@@ -83,18 +83,26 @@ def _fresh(length: int) -> memoryview:
 
 
 def client_message(opcode: Opcode, start: bytes, data: Bytes = b"") -> Iterator[Bytes]:
-    """`start` and `data` as one masked message. Each piece is overwritten by the next."""
+    """`start` and `data` as one masked message. Each piece is overwritten by the next.
+
+    It lets go of `data` before the last piece, since the answer may come, and its owner close it, before this goes on.
+    """
     key = os.urandom(_KEY_BYTES)
     head = header(opcode, len(start) + len(data), key)
     if len(data) <= _STAGING_BYTES:
-        yield head + _masked(start + data, key)
+        start, data = start + data, b""
+        yield head + _masked(start, key)
         return
     yield head + _masked(start, key)
     turn = len(start) % _KEY_BYTES
     key, rest, out = key[turn:] + key[:turn], memoryview(data), _fresh(_PIECE_BYTES)
-    while rest:
-        piece, rest = rest[:_PIECE_BYTES], rest[_PIECE_BYTES:]
-        yield _mask_into(piece, key, out[: len(piece)])
+    del data
+    while len(rest) > _PIECE_BYTES:
+        yield _mask_into(rest[:_PIECE_BYTES], key, out)
+        rest = rest[_PIECE_BYTES:]
+    last = _mask_into(rest, key, out[: len(rest)])
+    del rest
+    yield last
 
 
 class Reader:

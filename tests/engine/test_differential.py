@@ -1,6 +1,7 @@
 """Random programs of views, writes, clones, frees, flushes and compiled parts give the values that NumPy gives."""
 
 import operator
+import queue
 from random import Random
 
 import numpy as np
@@ -150,7 +151,8 @@ class Program:
     def compiled(self):
         """Some steps as one compiled function of some values, of which the last is captured."""
         given = [self.pick() for _ in range(self.random.randint(1, 4))]
-        before, seed, arrays = [array.copy() for _, array in given], self.random.random(), []
+        # `compile` would take a list that the function fills for a side effect, which must not happen twice.
+        before, seed, runs = [array.copy() for _, array in given], self.random.random(), queue.LifoQueue()
 
         @tt.compile
         def function(*arguments):
@@ -160,12 +162,12 @@ class Program:
             inner = Program(Random(seed), self.session, self.side)
             inner.values = [*zip(arguments, (array for _, array in given), strict=False), given[-1]]
             inner.take_steps(12)
-            arrays[:] = (array for _, array in inner.values)
+            runs.put(arrays := [array for _, array in inner.values])
             return [inner.values.pop(0)[0] for _ in arrays]
 
         # Views, since a result may be an input itself, and each value is freed on its own.
         results = [x[...] for x in function(*(tensor for tensor, _ in given[:-1]))]
-        self.values += zip(results, arrays, strict=True)
+        self.values += zip(results, runs.get(), strict=True)
 
     def take_steps(self, steps, more=()):
         weights = {self.binary: 10, self.in_place: 4, self.create: 2, self.assign: 3, self.view: 3}

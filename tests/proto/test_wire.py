@@ -1,8 +1,10 @@
+import mmap
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teletensor_proto import grpc_codec, wire
+from teletensor_proto import grpc_codec, websocket, wire
 from teletensor_proto.errors import MalformedError, TeletensorError, VersionError
 from teletensor_proto.v1 import tensor_service_pb2 as pb
 
@@ -44,3 +46,13 @@ def test_any_header_decodes_or_is_one_of_our_errors(header):
 def test_a_version_mismatch_names_both_versions():
     with pytest.raises(VersionError, match="version 1 and the server version 2; upgrade the client"):
         wire.require_version(1, 2)
+
+
+@pytest.mark.parametrize("size", [10, 3 << 20])
+def test_a_websocket_message_lets_go_of_its_data_before_its_last_piece_is_sent(size):
+    mapping = mmap.mmap(-1, size)
+    message, sent = websocket.client_message(websocket.Opcode.BINARY, b"head", memoryview(mapping)), 0
+    while sent < size:
+        sent += len(next(message))
+    mapping.close()
+    assert next(message, None) is None

@@ -110,15 +110,15 @@ class WebSocketTransport(HttpTransport):
             # Or it might take frames that are meant for the next connection.
             writer.join()
 
-    def _send(self, stream: Duplex, opcode: Opcode, start: bytes, data: wire.Bytes = b"") -> None:
+    def _send(self, stream: Duplex, message: Iterator[wire.Bytes]) -> None:
         with self._writing:
-            for piece in websocket.client_message(opcode, start, data):
+            for piece in message:
                 stream.send(piece)
 
     def _write_frames(self, stream: Duplex) -> None:
         try:
             while frames := self.queue.next_frames(1, lambda: self._stream is stream):
-                self._send(stream, Opcode.BINARY, *frames.pop())
+                self._send(stream, websocket.client_message(Opcode.BINARY, *frames.pop()))
         except OSError:
             pass  # the reader meets it too
         except Exception as error:
@@ -141,7 +141,7 @@ class WebSocketTransport(HttpTransport):
                 elif opcode is Opcode.CLOSE:
                     raise self._unreachable("the stream was closed")
                 elif opcode is Opcode.PING:
-                    self._send(stream, Opcode.PONG, bytes(payload))
+                    self._send(stream, websocket.client_message(Opcode.PONG, bytes(payload)))
         raise self._unreachable("the stream ended")
 
     def _next_message(self, reader: websocket.Reader) -> tuple[Opcode, memoryview] | None:
