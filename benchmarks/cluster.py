@@ -2,12 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import psutil
 
 import teletensor as tt
 from tests.support.cluster import Cluster
+from tests.support.server import Server
 
 from .measure import Bench, Row, compared, medians, microseconds
 from .protocol import CHAIN_OPS, READS, chain
@@ -57,12 +59,24 @@ def two_workers(bench: Bench) -> Iterator[Row]:
                 times = medians(lambda: reads(remote), lambda: reads(alone))
                 yield compared("one op and a read on Ray", "one server", *times, show=lambda t: microseconds(t / READS))
 
+                per_op = _processor_seconds(gateway, lambda: chain(remote, 200 * CHAIN_OPS)) / (200 * CHAIN_OPS)
+                per_read = _processor_seconds(gateway, lambda: [reads(remote) for _ in range(5)]) / (5 * READS)
+                yield Row("the gateway's processor time for an op in a chain", f"{per_op * 1e6:.1f} µs", "", "")
+                yield Row("the gateway's processor time for one op and a read", microseconds(per_read), "", "")
+
                 large = tt.ones(_MOVED_BYTES, dtype=tt.uint8, device="cpu:0")
                 session.sync()
                 moves = (lambda: large.to("cpu:1")[0].item()), large.into_data
                 yield compared(
                     "256 MiB from worker to worker", "to the client", *medians(*moves, rounds=5), show=_speed
                 )
+
+
+def _processor_seconds(server: Server, work: Callable[[], object]) -> float:
+    process = psutil.Process(server.process.pid)
+    before = sum(process.cpu_times()[:2])
+    work()
+    return float(sum(process.cpu_times()[:2]) - before)
 
 
 def _rate(seconds: float) -> str:
