@@ -7,18 +7,20 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from tests.support.server import eventually
 
 
 @pytest.mark.parametrize("size", [0, 3, 1 << 20])
 def test_a_prefetched_tensor_is_read_without_the_server(relay, size):
     x = tt.arange(size).prefetch()
-    relay.session.sync()
+    # A sync would not do, since its reply may overtake these.
+    eventually(lambda: all(request.reply for request in x._storage.prefetched[x._id]))
     relay.flowing.clear()
     values = x.into_data()
     relay.flowing.set()
     np.testing.assert_array_equal(values, np.arange(size))
     values[...] = 0
-    assert relay.session.stats().round_trips == 1
+    assert relay.session.stats().round_trips == 0
     np.testing.assert_array_equal(asyncio.run(x.prefetch().into_data_async()), np.arange(size))
 
 
