@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -141,6 +142,16 @@ def test_an_embedded_server_that_cannot_start_gives_the_cause():
 def test_a_script_that_ends_without_closing_frees_its_tensors(server, transport):
     before = server.device_stats()["handles"]
     run_program("x = tt.ones((999, 999)); x[0, 0].item(); y = x @ x", url=server.url(transport))
+    eventually(lambda: server.device_stats()["handles"] == before)
+
+
+def test_closing_reaches_the_server_although_the_watching_thread_looks_in_between(server, transport, monkeypatch):
+    before = server.device_stats()["handles"]
+    with tt.connect(server.url(transport), new=True):
+        x = tt.ones(1)
+        x.item()
+        end = x._queue.end
+        monkeypatch.setattr(x._queue, "end", lambda error: (end(error), time.sleep(0.6)))
     eventually(lambda: server.device_stats()["handles"] == before)
 
 

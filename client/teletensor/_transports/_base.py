@@ -142,8 +142,8 @@ class Transport(abc.ABC):
         deadline = time.monotonic() + timeout
         was_open = self.queue.end_error is None
         self.queue.on_lost = None
-        self.queue.end(reason)
         self._closed.set()
+        self.queue.end(reason)
         if was_open and self.session_id:
             with contextlib.suppress(TeletensorError):
                 self._close_session(timeout)
@@ -185,7 +185,8 @@ class Transport(abc.ABC):
         pause, probed = min(self.queue.heartbeat_seconds, PROBE_SECONDS), 0.0
         while not self._closed.wait(min(pause, _WATCH_SECONDS)):
             if self.queue.end_error is not None:
-                self._disconnect()
+                if not self._closed.is_set():  # `close` needs the connection to tell the server
+                    self._disconnect()
                 return
             overdue = self._inspect() or self.queue.unanswered_seconds > pause
             if overdue and self.session_id and time.monotonic() - probed > pause:
