@@ -162,3 +162,14 @@ def test_an_error_or_a_warning_that_quotes_a_caller_forges_no_line_and_shows_no_
     assert [event_of(line)["level"] for line in log.splitlines() if line[0] != " "] == ["error", "warning"]
     assert "ValueError: x" in log
     assert token[3:15] not in log
+
+
+def test_a_grpc_call_whose_caller_has_left_is_not_logged_as_ok(logged):
+    server, tokens = logged
+    headers = (("authorization", f"Bearer {tokens['lab']}"), ("x-request-id", "impatient"))
+    with calling(server, tokens["lab"], GrpcCaller) as rpc:
+        (matrix,) = rpc.op("ones", shape=[1000, 1000], dtype="int64")
+        request = pb.OpRequest(op="matmul", args=[pb.Argument(tensor=matrix)] * 2)
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            rpc.stub.Op(request, metadata=headers, timeout=0.1)
+    assert server.request("impatient")["code"] == "disconnected"

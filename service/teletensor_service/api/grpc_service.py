@@ -105,6 +105,10 @@ class _TensorService:
                 raise errors.ForbiddenError("a web page cannot call this server")
             with self._service.admit(entry, bearer_token(metadata.get("authorization"))) as calls:
                 yield _Call(calls, metadata)
+        except asyncio.CancelledError:
+            # That is how a stream ordinarily ends.
+            entry.code = entry.code if name == "Exchange" else "disconnected"
+            raise
         except Exception as cause:
             error = explained(cause)
             entry.code = error.code
