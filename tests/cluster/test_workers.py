@@ -130,3 +130,11 @@ def test_an_open_that_finds_no_room_leaves_no_copies(gateway):
             tt.read(session.open("four"))
         eventually(lambda: gateway.row(own)["bytes_in_use"] == filler.nbytes)
         session.unpublish("four")
+
+
+def test_tensors_keep_their_workers_when_they_are_so_many_that_the_gateway_checks_its_list(gateway):
+    with tt.connect(gateway.server.http_url, new=True) as session:
+        tables = [tt.arange(12_000, device=device) for device in DEVICES]
+        rows = [[table[at] for at in range(12_000)] for table in tables]
+        assert session.stats().handles == 24_002
+        assert [((row[5] + row[-1]).item(), row[5].device) for row in rows] == [(12_004, each) for each in DEVICES]

@@ -2,11 +2,12 @@
 
 from .executor import Engine
 from .marks import explained
-from .messages import BORROW, Close, Job, Lapse, Loan, Mark, Message, Open, Outcome, Report, Terms
+from .messages import BORROW, Census, Close, Job, Lapse, Loan, Mark, Message, Open, Outcome, Report, Terms
 from .usage import DeviceUsage, TenantUsage
 
 __all__ = [
     "BORROW",
+    "Census",
     "Close",
     "DeviceUsage",
     "Engine",

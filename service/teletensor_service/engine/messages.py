@@ -1,5 +1,6 @@
 """All that passes between sessions and an engine. It is plain data, so an engine could live in another process."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,6 +33,12 @@ class Loan(NamedTuple):
     keeps: bool = False
     # Instead of all that, the new tensor is to hold this error.
     error: dict[str, Any] | None = None
+
+
+class Census(enum.Enum):
+    """The name of a query for all of a session's ids, those that hold errors included. No client can send it."""
+
+    IDS = enum.auto()
 
 
 class Job(NamedTuple):

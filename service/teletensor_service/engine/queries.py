@@ -7,7 +7,7 @@ from teletensor_proto.errors import MalformedError, TooLargeError, shown
 
 from . import transfers
 from .marks import InheritedError, require_passed
-from .messages import Outcome
+from .messages import Census, Outcome
 from .storage import Handle, HandleTable, inherited_checks
 from .timeline import Timeline
 
@@ -70,6 +70,8 @@ def answer(table: HandleTable, query: wire.Query, data: wire.Bytes) -> Outcome:
                     for tensor_id, handle in zip(tensor_ids, handles, strict=True)
                 ]
             )
+        case (Census.IDS,):
+            return Outcome(result=list(table.handles))
         case (wire.DESCRIBE, None):
             whole = (item for item in table.handles.items() if not _failed(item[1]))
             return Outcome(result=[_descriptor(*item) for item in whole])

@@ -10,6 +10,7 @@ Invariants:
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from teletensor_proto import wire
 from teletensor_proto.errors import DeviceLostError, TeletensorError, TooLargeError, error_from_wire, error_to_wire
 from teletensor_proto.ops.manipulation import TO_DEVICE
 
-from ..engine import Close, Job, Mark, Message, Open, Outcome, explained
+from ..engine import Census, Close, Job, Mark, Message, Open, Outcome, explained
 from .fleet import Callback, Fleet
 from .moves import Device, Move
 from .routes import Routes, Stretch
@@ -93,6 +94,8 @@ class Router:
             job, callback = self._jobs.popleft()
             started: list[asyncio.Future[Outcome]] = []
             try:
+                if self.routes.needs_check():
+                    await self._check_routes()
                 await self._start(job if isinstance(job, Job) else await job(), started)
             except Exception as error:
                 started.append(asyncio.get_running_loop().create_future())
@@ -100,6 +103,14 @@ class Router:
             done = started[0] if len(started) == 1 else asyncio.gather(*started, return_exceptions=True)
             done.add_done_callback(self._answering(started, callback))
         self._worker = None
+
+    async def _check_routes(self) -> None:
+        held = {}
+        for name in list(self._opened):
+            with contextlib.suppress(TeletensorError):  # the device is lost, or the session has ended
+                census = await self._device(name).run(Job(self._opening.session, (), (Census.IDS,)))
+                held[name] = set(census.result)
+        self.routes.keep_only(held)
 
     async def _start(self, job: Job, started: "list[asyncio.Future[Outcome]]") -> None:
         """Queue the job's parts. Once all in `started` are done, the last has the job's outcome."""

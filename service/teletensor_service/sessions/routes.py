@@ -1,9 +1,9 @@
 """Which device each tensor of a session is on, and so which engine each instruction and query is for.
 
-It does no I/O. Whatever it cannot place goes to the default device, whose engine then names what is wrong with it.
+It does no I/O. Whatever it cannot place goes to some engine all the same, which then names what is wrong with it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from teletensor_proto import wire
@@ -13,6 +13,10 @@ from teletensor_proto.wire import Instruction, Query
 
 from .loans import Loans
 from .moves import Move
+
+# An engine that is far over its limit of handles keeps nothing under a new id, not even an error. So the ids here are
+# checked against the engines' whenever they have doubled and grown by this many, which costs each id a constant.
+_UNCHECKED_IDS = 1 << 14
 
 
 class Stretch(NamedTuple):
@@ -29,12 +33,30 @@ class Routes:
         self._in_use = in_use
         self._homes: dict[int, str] = {}
         self.loans = Loans(self._homes)
+        self._fewest_since_check = 0
+        # The last device known to have refused ids. Its engine can say why an unknown id is so.
+        self._refuser: str | None = None
 
     def ids_on(self, device: str) -> list[int]:
         return [tensor_id for tensor_id, home in self._homes.items() if home == device]
 
+    def needs_check(self) -> bool:
+        self._fewest_since_check = min(self._fewest_since_check, len(self._homes))
+        return len(self._homes) > 2 * self._fewest_since_check + _UNCHECKED_IDS
+
+    def keep_only(self, held: Mapping[str, Collection[int]]) -> None:
+        """Forget the ids of these devices that their engines do not hold. Nothing may have been routed since."""
+        for device, ids in held.items():
+            for tensor_id in self.ids_on(device):
+                if tensor_id not in ids:
+                    del self._homes[tensor_id]
+                    self.loans.recipes.pop(tensor_id, None)
+                    self._refuser = device if tensor_id > 0 else self._refuser
+        self._fewest_since_check = len(self._homes)
+
     def _home(self, tensor_id: object) -> str:
-        return self._homes.get(tensor_id, self.default) if type(tensor_id) is int else self.default
+        home = self._homes.get(tensor_id) if type(tensor_id) is int else None
+        return home or self._refuser or self.default
 
     def steps(self, instructions: Sequence[Any], strict: bool) -> Iterator[Stretch | Move]:
         device, gathered = "", []
@@ -101,7 +123,10 @@ class Routes:
         if name == TO_DEVICE.name and len(homes) == len(operands) == len(outputs) == 1 and homes[0] != device == named:
             self._homes[outputs[0]] = device
             return [Move(homes[0], operands[0], device, outputs[0], attrs, site)]
-        device = homes[0] if homes else device
+        if homes:
+            device = homes[0]
+        elif self._refuser and any(type(each) is int for each in operands):
+            device = self._refuser
         self._homes.update(dict.fromkeys(outputs, device))
         return [Stretch(device, [instruction])]
 
