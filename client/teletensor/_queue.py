@@ -27,6 +27,7 @@ from teletensor_proto.errors import (
     SessionEndedError,
     StateError,
     TeletensorError,
+    TooLargeError,
     UnauthorizedError,
     UnavailableError,
     WaitTimeoutError,
@@ -60,6 +61,8 @@ _MOST_ENTRIES_IN_BATCH = 4096
 _IDLE_SECONDS = 0.002
 _IDLE_CHECKS = 5
 _AWAKE_SECONDS = 0.02
+
+_LOSS_CODES = (OutOfMemoryError.code, TooLargeError.code, DeviceLostError.code)
 _HANDOVER_SECONDS = 0.001
 # Finalizers wake nobody, so their frees are looked for this often.
 _POLL_SECONDS = 0.1
@@ -221,7 +224,7 @@ class OpQueue:
     def _checked(self, reply: Reply) -> Reply:
         if reply.error is not None:
             self.errors_raised += 1
-            self.losses_raised += reply.error.get("code") in (OutOfMemoryError.code, DeviceLostError.code)
+            self.losses_raised += reply.error.get("code") in _LOSS_CODES
             raise locate(error_from_wire(reply.error))
         return reply
 

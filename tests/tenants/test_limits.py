@@ -210,6 +210,15 @@ def test_handles_count_for_the_tenant_and_errors_do_not_pile_up(strict):
         del held, more
 
 
+def test_a_function_compiled_at_the_limit_of_handles_works_once_there_is_room(session):
+    double, x = tt.compile(lambda x: x + x), tt.ones(1)
+    held = [tt.ones(1) for _ in range(49)]
+    with pytest.raises(ValueError, match="--max-handles"):
+        double(x).item()
+    del held
+    assert double(x).item() == 2
+
+
 def test_sessions_and_a_silent_one_gives_up_its_place(api):
     silent = [api.open_session(), api.open_session()]
     error = refusal(api.open_session)
