@@ -61,8 +61,6 @@ _MOST_ENTRIES_IN_BATCH = 4096
 _IDLE_SECONDS = 0.002
 _IDLE_CHECKS = 5
 _AWAKE_SECONDS = 0.02
-
-_LOSS_CODES = (OutOfMemoryError.code, TooLargeError.code, DeviceLostError.code)
 _HANDOVER_SECONDS = 0.001
 # Finalizers wake nobody, so their frees are looked for this often.
 _POLL_SECONDS = 0.1
@@ -70,6 +68,8 @@ _POLL_SECONDS = 0.1
 _RELAPSE_SECONDS = 5.0
 _FIRST_RETRY_SECONDS = 0.005
 _LONGEST_RETRY_SECONDS = 1.0
+
+_LOSS_CODES = (OutOfMemoryError.code, TooLargeError.code, DeviceLostError.code)
 
 
 class ServerTerms(NamedTuple):

@@ -106,8 +106,8 @@ class _TensorService:
             with self._service.admit(entry, bearer_token(metadata.get("authorization"))) as calls:
                 yield _Call(calls, metadata)
         except asyncio.CancelledError:
-            # That is how a stream ordinarily ends.
-            entry.code = entry.code if name == "Exchange" else "disconnected"
+            if name != "Exchange":  # which a client ordinarily ends by cancelling it
+                entry.code = "disconnected"
             raise
         except Exception as cause:
             error = explained(cause)

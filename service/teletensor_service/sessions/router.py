@@ -2,8 +2,8 @@
 
 Invariants:
 - Jobs are taken in order, and each engine runs its share in order. Work on different devices overlaps.
-- A move between devices, a strict job and a query over several devices park the session until they are done. They
-  never hold up an engine, and nothing can change a tensor while it is being moved.
+- A move between devices, a strict job, a query over several devices and a check of the routes park the session until
+  they are done. They never hold up an engine, and nothing can change a tensor while it is being moved.
 - An engine hears of a session only once that has work for it, so the loss of a device touches no other session.
 - After such a loss, every id that was there holds the error before any later job arrives.
 """

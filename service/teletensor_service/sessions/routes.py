@@ -51,7 +51,8 @@ class Routes:
                 if tensor_id not in ids:
                     del self._homes[tensor_id]
                     self.loans.recipes.pop(tensor_id, None)
-                    self._refuser = device if tensor_id > 0 else self._refuser
+                    if tensor_id > 0:
+                        self._refuser = device
         self._fewest_since_check = len(self._homes)
 
     def _home(self, tensor_id: object) -> str:
