@@ -120,6 +120,29 @@ def test_damage_that_is_found_only_after_other_tensors_have_loaded_leaves_none(f
     assert "'last.npy': it is damaged: Bad CRC-32" in folder_by_each_way.refusal("x.npz")
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("array", [np.arange(9000.0), np.arange(9000).astype("U4")], ids=["numbers", "strings"])
+def test_a_large_member_that_fails_its_checksum_is_refused(folder, save, array):
+    content = written(save, a=array)
+    checksum = zipfile.ZipFile(io.BytesIO(content)).getinfo("a.npy").CRC
+    (folder.real / "x.npz").write_bytes(content.replace(struct.pack("<I", checksum), struct.pack("<I", checksum ^ 1)))
+
+    assert "'a.npy': it is damaged: Bad CRC-32" in folder.refusal("x.npz")
+
+
+@pytest.mark.parametrize("shape", [b"(1, 1000)", b"(0, 9000)"])
+def test_a_member_whose_damaged_shape_is_smaller_is_not_loaded_in_part(folder, shape):
+    (folder.real / "x.npz").write_bytes(written(np.savez, a=np.ones((1, 9000))).replace(b"(1, 9000)", shape))
+
+    assert "bytes follow its array" in folder.refusal("x.npz")
+
+
+def test_the_first_of_several_arrays_in_a_npy_file_loads_as_in_numpy(folder):
+    (folder.real / "x.npy").write_bytes(WHOLE["npy"] + written(np.save, ARRAYS["b"]))
+
+    assert tt.load(folder / "x.npy").tolist() == np.load(folder.real / "x.npy").tolist()
+
+
 def test_a_missing_file_is_a_file_not_found_error(folder):
     assert "No such file" in folder.refusal("absent/x.npy", FileNotFoundError)
 

@@ -16,7 +16,7 @@ from ..layout import Shape, dense_strides
 from ..wire import CHUNK_BYTES, Bytes
 from .entries import MAX_HEADER_BYTES, Contents, Entry, Fetch, Stored, alone, dense_entry, naturals
 from .problems import truncated
-from .streams import Cutter, File, Opener, already_open, chunks_at, copy, size_of, swapped
+from .streams import Cutter, File, Opener, already_open, chunks_at, copy, read_at, size_of, swapped
 
 MAGIC = b"\x93NUMPY"
 # NumPy refuses longer headers, so this much of a file always holds a whole one.
@@ -53,6 +53,13 @@ def header_bytes(shape: Shape, dtype: DType) -> bytes:
     return file.getvalue()
 
 
+def _data(opener: Opener, header: Header, nbytes: int, step: int = CHUNK_BYTES) -> Iterator[bytes]:
+    with opener() as file:
+        # Read, not skipped: since Python 3.12, a seek past any of a zip member turns its checksum off.
+        read_at(file, 0, header.nbytes)
+        yield from chunks_at(file, header.nbytes, nbytes, step)
+
+
 def _strings_in_a_chunk(itemsize: int) -> int:
     return max(1, min(_STRINGS_AT_ONCE, CHUNK_BYTES // itemsize))
 
@@ -64,15 +71,14 @@ def _read_strings(name: str, opener: Opener, header: Header, nbytes: int) -> Sto
         raise FileFormatError(f"its strings cannot take {format_bytes(dtype.itemsize)} each")
 
     def groups() -> Iterator[list[bytes]]:
-        with opener() as file:
-            for chunk in chunks_at(file, header.nbytes, nbytes, _strings_in_a_chunk(dtype.itemsize) * dtype.itemsize):
-                if dtype.kind == "S":
-                    yield np.frombuffer(chunk, dtype).tolist()
-                    continue
-                # NumPy would make broken `str` objects of numbers that are no characters.
-                text = chunk.decode("utf-32-le" if dtype.str[0] == "<" else "utf-32-be")
-                width = dtype.itemsize // 4
-                yield [text[at : at + width].rstrip("\0").encode() for at in range(0, len(text), width)]
+        for chunk in _data(opener, header, nbytes, _strings_in_a_chunk(dtype.itemsize) * dtype.itemsize):
+            if dtype.kind == "S":
+                yield np.frombuffer(chunk, dtype).tolist()
+                continue
+            # NumPy would make broken `str` objects of numbers that are no characters.
+            text = chunk.decode("utf-32-le" if dtype.str[0] == "<" else "utf-32-be")
+            width = dtype.itemsize // 4
+            yield [text[at : at + width].rstrip("\0").encode() for at in range(0, len(text), width)]
 
     def chunks() -> Iterator[Bytes]:
         for group in groups():
@@ -89,15 +95,14 @@ def _read_strings(name: str, opener: Opener, header: Header, nbytes: int) -> Sto
 
 def _read_numbers(name: str, opener: Opener, header: Header, nbytes: int) -> Stored:
     def chunks() -> Iterator[Bytes]:
-        with opener() as file:
-            for chunk in chunks_at(file, header.nbytes, nbytes):
-                yield chunk if header.dtype.isnative else swapped(chunk, header.dtype)
+        for chunk in _data(opener, header, nbytes):
+            yield chunk if header.dtype.isnative else swapped(chunk, header.dtype)
 
     return Stored(dense_entry(name, dtypes.as_dtype(header.dtype), header.shape), chunks)
 
 
-def read_array(name: str, opener: Opener, size: int) -> Stored:
-    """The array in a file of `size` bytes, which may be a member of an archive."""
+def read_array(name: str, opener: Opener, size: int, *, is_member: bool) -> Stored:
+    """The array in a file, or a member of an archive, of `size` bytes."""
     with opener() as file:
         file.seek(0)
         start = file.read(HEADER_BYTES)
@@ -117,12 +122,15 @@ def read_array(name: str, opener: Opener, size: int) -> Stored:
     nbytes = math.prod(naturals(header.shape, "its shape")) * dtype.itemsize
     if size < header.nbytes + nbytes:
         raise truncated(size, header.nbytes + nbytes)
+    # A file may hold more arrays. A member does not, and its checksum is only compared when its last byte is read.
+    if is_member and (extra := size - header.nbytes - nbytes):
+        raise FileFormatError(f"it is damaged: {extra:,} bytes follow its array")
     entry, chunks = (_read_strings if dtype.kind in "US" else _read_numbers)(name, opener, header, nbytes)
     return Stored(entry.with_strides(dense_strides(entry.shape[::-1])[::-1]) if header.fortran_order else entry, chunks)
 
 
 def read(file: File) -> Contents:
-    return alone(read_array("", already_open(file), size_of(file)))
+    return alone(read_array("", already_open(file), size_of(file), is_member=False))
 
 
 def require_storable(entry: Entry) -> None:

@@ -25,7 +25,7 @@ def read(archive: zipfile.ZipFile) -> Contents:
         if name == member.filename:
             raise FileFormatError(f"it is a zip archive with {label} in it, and neither NumPy's nor PyTorch's")
         with parsing(label):
-            array = npy.read_array(name, functools.partial(archive.open, member), member.file_size)
+            array = npy.read_array(name, functools.partial(archive.open, member), member.file_size, is_member=True)
         tensors[name] = labelled(array, label)
     arrays = list(tensors.values())
     return alone(arrays[0]) if archive.comment == _SINGLE and len(arrays) == 1 else by_name(arrays)
