@@ -236,7 +236,7 @@ class Problem(BaseModel):
     model_config = _examples(
         {
             "type": "about:blank",
-            "title": "Unprocessable Entity",
+            "title": "Unprocessable Content",
             "status": 422,
             "code": "invalid_argument",
             "detail": "matmul: cannot multiply (32, 128) by (64, 10): 128 != 64",

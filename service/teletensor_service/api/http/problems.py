@@ -33,13 +33,15 @@ _STATUS: dict[type[TeletensorError], int] = {
     errors.UnavailableError: 503,
     errors.DiskFullError: 507,
 }
+# RFC 9110 renamed these, and Python has the new names only since 3.13.
+_TITLES = {413: "Content Too Large", 422: "Unprocessable Content"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 def _problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     body = {
         "type": "about:blank",
-        "title": HTTPStatus(status).phrase,
+        "title": _TITLES.get(status) or HTTPStatus(status).phrase,
         "status": status,
         "code": code,
         "detail": detail,
