@@ -31,9 +31,13 @@ PACKAGES_cuda13 = -e ".[cuda13]"
 PACKAGES_protoc = grpcio-tools==1.62.3 setuptools
 
 ON_RAY = tests/cluster tests/client tests/sharded tests/sessions/test_devices.py
+# What leans on Python's own bytecode, zipfile and HTTP names, which change between its versions.
+ON_IMAGE_PYTHON = tests/compile tests/files tests/api/test_docs.py
+IMAGE_PYTHON := $(shell awk -F '[:-]' '/^FROM python:/ { print $$2 }' Dockerfile)
+IMAGE_TOOLS = $(TOOLS)/python$(IMAGE_PYTHON)
 CUDA_EXTRA := $(shell sh scripts/cuda-extra.sh)
 
-.PHONY: help demo lint test test-full test-ray test-gpu soak bench format docs proto
+.PHONY: help demo lint test test-full test-ray test-image-python test-gpu soak bench format docs proto
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -43,6 +47,7 @@ help:
 	@echo "make lint       only lint and type-check"
 	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program"
 	@echo "make test-ray   of those, the ones on a Ray cluster of two nodes"
+	@echo "make test-image-python  of the default tests, those that depend on Python's version, on the image's"
 	@echo "make test-gpu   the tests and the benchmark on a real GPU"
 	@echo "make soak       the long forms of the tests of endurance"
 	@echo "make bench      the benchmark, each figure beside its baseline; it redraws docs/charts"
@@ -67,12 +72,19 @@ test-full: $(call needs,dev torch transformers probes ray) $(TOOLS)/timm/.has-ti
 	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose prometheus
 	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "full and not soak and not ray" $(ARGS)
 ifeq ($(ARGS),)
-	$(MAKE) test-ray
+	$(MAKE) test-ray test-image-python
 endif
 
 # The cluster's own tests, and then the ordinary ones with a cluster in place of their server.
 test-ray: $(call needs,dev ray)
 	sh scripts/isolated.sh $(RUN) -m pytest --on-ray -m "ray or not (full or soak or gpu)" $(or $(ARGS),$(ON_RAY))
+
+test-image-python: $(IMAGE_TOOLS)/bin/python
+	$(MAKE) PYTHON=$< VENV=$(IMAGE_TOOLS)-venv $(IMAGE_TOOLS)-venv/.has-dev
+	$(IMAGE_TOOLS)-venv/bin/python -m pytest -m "not (full or soak or gpu)" -n 2 $(or $(ARGS),$(ON_IMAGE_PYTHON))
+
+$(IMAGE_TOOLS)/bin/python:
+	sh scripts/get-programs.sh $(IMAGE_TOOLS) python=$(IMAGE_PYTHON)
 
 ifeq ($(CUDA_EXTRA),)
 test-gpu: $(call needs,dev)
