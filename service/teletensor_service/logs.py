@@ -61,9 +61,16 @@ class _Json(logging.Formatter):
         return _without_tokens(json.dumps(line))
 
 
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    """grpcio ignores a send to a caller who has left, but logs an error if the send fails before it hears of that."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (record.name.startswith("grpc.") and type(error).__name__ == "ExecuteBatchError")
+
+
 def configure(style: Format, level: Level) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if style is Format.JSON else _Text())
+    handler.addFilter(_is_worth_a_line)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger(__package__).setLevel(level.upper())

@@ -164,6 +164,21 @@ def test_an_error_or_a_warning_that_quotes_a_caller_forges_no_line_and_shows_no_
     assert token[3:15] not in log
 
 
+# The race is too rare to provoke, so this logs as grpcio then does.
+FROM_GRPCIO = """
+from grpc._cython import cygrpc
+from teletensor_service import logs
+logs.configure(logs.Format.JSON, logs.Level.INFO)
+cygrpc._LOGGER.error("the caller left", exc_info=cygrpc.ExecuteBatchError())
+cygrpc._LOGGER.error("a fault", exc_info=cygrpc.InternalError())
+"""
+
+
+def test_a_send_to_a_grpc_caller_who_has_just_left_is_no_error():
+    log = subprocess.run([sys.executable, "-c", FROM_GRPCIO], capture_output=True, check=True, text=True).stderr
+    assert [event_of(line)["message"] for line in log.splitlines()] == ["a fault"]
+
+
 def test_a_grpc_call_whose_caller_has_left_is_not_logged_as_ok(logged):
     server, tokens = logged
     headers = (("authorization", f"Bearer {tokens['lab']}"), ("x-request-id", "impatient"))
