@@ -1,4 +1,7 @@
 import signal
+from random import Random
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,6 +23,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--on-ray", action="store_true", help="make the shared CPU servers gateways of a Ray cluster")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_seeds():
+    """Sessions still get different seeds, but the same ones in each run, so no test passes or fails by chance."""
+    with mock.patch.object(tt.random, "secrets", SimpleNamespace(randbits=Random(0).getrandbits)):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -152,7 +152,8 @@ def test_moving_a_module_keeps_its_parameters_so_its_optimizer_goes_on(two_cpus_
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 def test_autocast_multiplies_in_half_precision_and_nests(half):
-    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3))
+    # Not ReLU, whose gradient jumps where rounding takes a value across zero.
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.GELU(), nn.Flatten(), nn.Linear(8, 3))
     x, classes = tt.asarray(operands([(4, 1, 4, 4)])[0], dtype=tt.float32), tt.asarray([0, 1, 2, 0])
     with tt.autocast(half):
         logits = model(x)
