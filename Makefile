@@ -65,7 +65,9 @@ lint: $(call needs,dev)
 	$(RUN) -m mypy examples docker scripts
 	$(RUN) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
+# Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: lint
+	$(RUN) -m compileall -q client proto service
 	$(RUN) -m pytest -m "not full and not soak" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-full: $(call needs,dev torch transformers probes ray) $(TOOLS)/timm/.has-timm
