@@ -45,7 +45,7 @@ help:
 	@echo "make demo       train a small network on an embedded server"
 	@echo "make test       lint, type-check and run the default tests"
 	@echo "make lint       only lint and type-check"
-	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program"
+	@echo "make test-full  the slowest tests, and those that need PyTorch, a model, a package index or an outside program"
 	@echo "make test-ray   of those, the ones on a Ray cluster of two nodes"
 	@echo "make test-image-python  of the default tests, those that depend on Python's version, on the image's"
 	@echo "make test-gpu   the tests and the benchmark on a real GPU"
@@ -68,11 +68,11 @@ lint: $(call needs,dev)
 # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: lint
 	$(RUN) -m compileall -q client proto service
-	$(RUN) -m pytest -m "not full and not soak" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(RUN) -m pytest -m "not (full or slow or soak)" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-full: $(call needs,dev torch transformers probes ray) $(TOOLS)/timm/.has-timm
 	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose prometheus
-	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "full and not soak and not ray" $(ARGS)
+	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "(full or slow) and not (soak or ray)" $(ARGS)
 ifeq ($(ARGS),)
 	$(MAKE) test-ray test-image-python
 endif

@@ -55,6 +55,7 @@ def test_a_freed_tensor_says_so(session):
     ],
     ids=["ops", "bytes", "work"],
 )
+@pytest.mark.slow
 def test_a_program_that_outruns_the_server_is_held_back(step, most, relay):
     relay.flowing.clear()
     queued = []
@@ -155,6 +156,7 @@ def test_cut_connections_lose_nothing_and_repeat_nothing(relay):
     assert relay.cuts == 8
 
 
+@pytest.mark.slow
 def test_a_cut_during_an_op_that_outlasts_the_clients_patience_is_no_error(relay, transport):
     with tt.connect(f"{transport}://127.0.0.1:{relay.port}", reconnect_seconds=0.5):
         total = tt.sum(tt.sin(tt.broadcast_to(tt.zeros(1, dtype=tt.float64), 400_000_000) + 1) > 0)

@@ -155,6 +155,7 @@ def test_closing_reaches_the_server_although_the_watching_thread_looks_in_betwee
     eventually(lambda: server.device_stats()["handles"] == before)
 
 
+@pytest.mark.slow
 def test_a_script_ends_quietly_when_its_server_does_not_answer(transport):
     with Server() as server:
         program = f"import os, signal; x = tt.ones(1); x.item(); os.kill({server.process.pid}, signal.SIGSTOP); x + 1"

@@ -186,6 +186,7 @@ def test_training_gives_the_same_bits(any_backend, kind, order, scaled):
     assert step.recordings <= 3
 
 
+@pytest.mark.slow
 def test_1000_steps_with_a_changing_rate_and_length_give_the_same_losses_and_stay_bounded(current):
     outcomes = []
     for wrap in (lambda step: step, tt.compile):

@@ -87,6 +87,7 @@ def test_op_agrees_with_its_oracle(name, device_session):
 
 
 @pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.slow
 def test_op_agrees_with_its_oracle_in_blocks_on_threads(name, tiny_blocks_server):
     with tt.connect(tiny_blocks_server.grpc_url, new=True):
         check_against_oracle(name)

@@ -26,6 +26,7 @@ def fits(mebibytes):
         return False
 
 
+@pytest.mark.slow
 def test_a_dead_clients_memory_is_taken_when_needed_and_an_idle_ones_is_not(short_leases, transport):
     with tt.connect(short_leases.url(transport), new=True):
         idle = tt.ones(30 * MIB, dtype=tt.uint8)

@@ -55,6 +55,7 @@ def test_every_dtype_name_and_owner_is_back_after_a_kill(tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_opened_tensors_and_their_views_go_on_after_a_restart(durable, transport, how):
     with tt.connect(durable.url(transport)) as session:
         for name in ("kept", "swapped", "volatile"):

@@ -249,6 +249,7 @@ def test_no_grad_is_local_to_its_thread_and_task():
     assert asyncio.run(both()) == [False, True]
 
 
+@pytest.mark.slow
 def test_a_graph_of_100_000_ops_is_walked_and_freed(device_session):
     y = x = tt.asarray(1.0, dtype=tt.float64, requires_grad=True)
     for _ in range(100_000):

@@ -85,6 +85,7 @@ def train(model, optimizer, steps):
     return loss
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_need_no_round_trip_and_no_more_memory(device_session):
     model = small_model()
     optimizer = tt.optim.AdamW(model.parameters())
