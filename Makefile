@@ -30,6 +30,7 @@ PACKAGES_cuda13 = -e ".[cuda13]"
 # Stubs from this release load on the oldest protobuf that pyproject.toml allows.
 PACKAGES_protoc = grpcio-tools==1.62.3 setuptools
 
+IN_PARALLEL = -n auto --maxprocesses 4 --dist loadfile
 ON_RAY = tests/cluster tests/client tests/sharded tests/sessions/test_devices.py
 # What leans on Python's own bytecode, zipfile and HTTP names, which change between its versions.
 ON_IMAGE_PYTHON = tests/compile tests/files tests/api/test_docs.py
@@ -37,7 +38,7 @@ IMAGE_PYTHON := $(shell awk -F '[:-]' '/^FROM python:/ { print $$2 }' Dockerfile
 IMAGE_TOOLS = $(TOOLS)/python$(IMAGE_PYTHON)
 CUDA_EXTRA := $(shell sh scripts/cuda-extra.sh)
 
-.PHONY: help demo lint test test-full test-ray test-image-python test-gpu soak bench format docs proto
+.PHONY: help demo lint bytecode test test-full test-slow test-ray test-image-python test-gpu soak bench format docs proto
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -45,9 +46,10 @@ help:
 	@echo "make demo       train a small network on an embedded server"
 	@echo "make test       lint, type-check and run the default tests"
 	@echo "make lint       only lint and type-check"
-	@echo "make test-full  the slowest tests, and those that need PyTorch, a model, a package index or an outside program"
-	@echo "make test-ray   of those, the ones on a Ray cluster of two nodes"
-	@echo "make test-image-python  of the default tests, those that depend on Python's version, on the image's"
+	@echo "make test-full  the tests that need PyTorch, a model, a package index or an outside program, and the next three"
+	@echo "make test-slow  the slowest tests, such as those that restart servers or try many random inputs"
+	@echo "make test-ray   the tests on a Ray cluster of two nodes"
+	@echo "make test-image-python  the tests that depend on Python's version, on the image's"
 	@echo "make test-gpu   the tests and the benchmark on a real GPU"
 	@echo "make soak       the long forms of the tests of endurance"
 	@echo "make bench      the benchmark, each figure beside its baseline; it redraws docs/charts"
@@ -66,15 +68,20 @@ lint: $(call needs,dev)
 	$(RUN) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source again.
-test: lint
+bytecode: $(call needs,dev)
 	$(RUN) -m compileall -q client proto service
-	$(RUN) -m pytest -m "not (full or slow or soak)" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test: lint bytecode
+	$(RUN) -m pytest -m "not (full or slow or soak)" $(IN_PARALLEL) $(ARGS)
+
+test-slow: bytecode
+	$(RUN) -m pytest -m "slow and not (full or soak)" $(IN_PARALLEL) $(ARGS)
 
 test-full: $(call needs,dev torch transformers probes ray) $(TOOLS)/timm/.has-timm
 	sh scripts/get-programs.sh $(TOOLS)/programs grpcurl docker-compose prometheus
-	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "(full or slow) and not (soak or ray)" $(ARGS)
+	PATH="$$PATH:$(abspath $(TOOLS))/programs/bin" $(RUN) -m pytest -m "full and not (soak or ray)" $(ARGS)
 ifeq ($(ARGS),)
-	$(MAKE) test-ray test-image-python
+	$(MAKE) test-slow test-ray test-image-python
 endif
 
 # The cluster's own tests, and then the ordinary ones with a cluster in place of their server.

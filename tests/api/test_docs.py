@@ -57,6 +57,7 @@ def test_the_curl_examples_print_what_is_shown(page, server, tmp_path):
     check(examples(page), server, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_token_examples_print_what_is_shown(tmp_path):
     (tmp_path / "tokens.json").touch()
     with Server("--token-file", str(tmp_path / "tokens.json")) as server:

@@ -151,6 +151,7 @@ def test_cancelling_the_connect_leaves_no_session(server):
         asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_after_a_restart_it_goes_on_in_a_fresh_session(transport, tmp_path):
     async def main():
         async with tt.connect_async(server.url(transport)) as session:

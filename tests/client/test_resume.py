@@ -16,6 +16,8 @@ import teletensor as tt
 from tests.support.relay import Relay
 from tests.support.server import Server, eventually
 
+pytestmark = pytest.mark.slow
+
 TRANSPORTS = ("grpc", "http")
 
 
@@ -29,7 +31,6 @@ def long_sum(elements):
     return tt.sum(tt.sin(tt.broadcast_to(tt.zeros(1, dtype=tt.float64), elements) + 1) > 0)
 
 
-@pytest.mark.slow
 def test_a_silent_connection_is_replaced_and_a_slow_one_is_not():
     def silent(transport, elements):
         with Relay(server.port(transport)) as relay, tt.connect(f"{transport}://127.0.0.1:{relay.port}", timeout=15):

@@ -83,6 +83,7 @@ def test_the_other_protocols_port_gets_advice(server):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_after_a_restart_an_old_tensor_says_so_and_new_ones_work(transport, how):
     first = Server()
     with tt.connect(first.url(transport)):
@@ -96,6 +97,7 @@ def test_after_a_restart_an_old_tensor_says_so_and_new_ones_work(transport, how)
             assert new[0].item() == 2
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_server_that_is_gone_ends(transport):
     server = Server()
     with tt.connect(server.url(transport), reconnect_seconds=0.3):
@@ -114,6 +116,7 @@ def test_proxy_settings_do_not_apply_to_this_machine(server):
 
 
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)", "children[0].kill(); children[0].wait(); x + 1"])
+@pytest.mark.slow
 def test_the_embedded_server_starts_with_the_first_tensor_and_ends_with_its_parent(ending):
     program = f"""
         import os, psutil
@@ -165,6 +168,7 @@ def test_a_script_ends_quietly_when_its_server_does_not_answer(transport):
 
 @pytest.mark.parametrize("where", ["embedded", "http", "grpc"])
 @pytest.mark.parametrize("ending", ["sys.exit", "os._exit"])
+@pytest.mark.slow
 def test_a_forked_child_has_its_own_session_and_leaves_the_parents_alone(where, ending, server):
     program = f"""
         import os, sys, warnings

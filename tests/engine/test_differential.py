@@ -211,8 +211,8 @@ def no_compiler_server():
     [
         ("server", "grpc", 4, 150),
         ("server", "http", 4, 50),
-        ("server", "grpc", 530, 25),
-        ("tiny_blocks_server", "grpc", 5, 300),
+        pytest.param("server", "grpc", 530, 25, marks=pytest.mark.slow),
+        pytest.param("tiny_blocks_server", "grpc", 5, 300, marks=pytest.mark.slow),
         ("compiled_at_once_server", "grpc", 37, 12),
         ("no_compiler_server", "grpc", 530, 8),
         ("two_cpus_server", "grpc", 4, 50),

@@ -85,6 +85,7 @@ def test_a_freed_program_is_not_kept_by_the_tensors_that_it_used(interpreter):
         lambda: program(2, (1,), (), [("negative", (2,), (1,), {"junk": [{}] * 100_000}, None)]),
     ],
 )
+@pytest.mark.slow
 def test_a_program_is_charged_about_what_it_takes(interpreter, define):
     run(interpreter, zeros(1, 2, 2))
     gc.collect()

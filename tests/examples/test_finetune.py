@@ -9,6 +9,8 @@ from examples.finetune import MAX_GRADIENT_NORM, Settings, Trainer, batch, learn
 from examples.gpt2 import MODEL, load
 from tests.examples import oracles
 
+pytestmark = pytest.mark.slow
+
 TEXT = "".join(f"{number} green bottles hang on the wall, and one of them may fall.\n" for number in range(40))
 
 

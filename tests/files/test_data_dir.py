@@ -249,6 +249,7 @@ def test_a_save_leaves_its_session_usable_and_stops_when_that_ends(remote, file_
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+@pytest.mark.slow
 def test_a_server_that_ends_during_a_save_leaves_the_old_file_whole(tmp_path, how):
     with (
         concurrent.futures.ThreadPoolExecutor() as pool,

@@ -25,6 +25,7 @@ def model(names=IN_NUMPY):
 
 
 @pytest.mark.parametrize("name", ["x.safetensors", "x.npz", "shards/"])
+@pytest.mark.slow
 def test_a_dict_comes_back_in_order_with_its_values(folder_by_each_way, name):
     arrays = model(IN_NUMPY if name == "x.npz" else dtypes.NAMES)
 
@@ -218,6 +219,7 @@ def test_a_model_loads_in_one_round_trip_or_two_from_the_server(folder):
     assert len(loaded) == 40
 
 
+@pytest.mark.slow
 def test_thousands_of_tensors_round_trip(folder):
     names = [f"model.layers.{n}.mlp.experts.down_proj.weight" for n in range(4200)]
 

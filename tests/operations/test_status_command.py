@@ -13,6 +13,8 @@ from tests.operations.team import ODD_NAMES, calling
 from tests.support.certificates import issue
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 UNSET = dict.fromkeys(f"TELETENSOR_{name}" for name in ("URL", "TOKEN", "CA_FILE", "CERT_FILE", "KEY_FILE"))
 
 

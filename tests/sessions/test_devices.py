@@ -195,6 +195,7 @@ def test_plain_http_names_devices(two_cpus_server):
 
 
 @pytest.mark.parametrize(("devices", "message"), [("cpu,cpu:0", "cpu:0 is named twice"), ("cpu,,cpu:1", "unknown")])
+@pytest.mark.slow
 def test_a_bad_list_of_devices_stops_the_server(devices, message):
     done = subprocess.run([*SERVE, "--device", devices], env=clean_environment(), capture_output=True, text=True)
     assert done.returncode == 1 and message in done.stderr

@@ -12,6 +12,8 @@ import teletensor as tt
 from benchmarks import fairness
 from tests.support.server import Server, eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("sessions", "seconds"), [(20, 2), pytest.param(200, 600, marks=pytest.mark.soak)])
 def test_concurrent_sessions_meet_no_error_and_leave_memory_flat(sessions, seconds):

@@ -14,6 +14,8 @@ import teletensor as tt
 from tests.support.relay import Relay
 from tests.support.server import Server, clean_environment, eventually
 
+pytestmark = pytest.mark.slow
+
 
 def short_and_long(short, long):
     return pytest.mark.parametrize("count", [short, pytest.param(long, marks=pytest.mark.soak)])

@@ -18,6 +18,8 @@ from tests.soak import corpus
 from tests.soak.mutations import QUERIES, Mutator
 from tests.soak.watched_server import MIB, WatchedServer, growth, unpublish_all
 
+pytestmark = pytest.mark.slow
+
 # Of one session. Their batches are in flight together, so that they also meet each other.
 OP_SCRIPTS, OTHER_SCRIPTS = 44, 6
 DEVICES = ("cpu", "cpu:0,cpu:1")

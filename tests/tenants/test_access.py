@@ -112,6 +112,7 @@ def test_a_file_that_cannot_be_read_leaves_the_tokens_as_they_were(team, damage)
         (("--tls-cert", __file__, "--tls-key", __file__), "must be a PEM certificate"),
     ],
 )
+@pytest.mark.slow
 def test_an_unsafe_or_broken_setting_stops_the_start(flags, cause):
     command = [*SERVE, "--device", "cpu", "--http-port", "0", "--grpc-port", "0", *flags]
     done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True, timeout=60)

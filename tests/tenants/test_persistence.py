@@ -19,6 +19,8 @@ from teletensor_proto import dtypes
 from tests.support.server import Server, clean_environment, eventually
 from tests.support.tokens import create_token
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def durable(tmp_path):
@@ -55,7 +57,6 @@ def test_every_dtype_name_and_owner_is_back_after_a_kill(tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-@pytest.mark.slow
 def test_opened_tensors_and_their_views_go_on_after_a_restart(durable, transport, how):
     with tt.connect(durable.url(transport)) as session:
         for name in ("kept", "swapped", "volatile"):

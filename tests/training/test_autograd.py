@@ -196,6 +196,7 @@ class Program:
 
 
 @pytest.mark.parametrize("seed", range(50))
+@pytest.mark.slow
 def test_random_views_and_writes_give_right_gradients(seed):
     check_gradients(Program(seed), list(np.random.default_rng(0).uniform(-1, 1, (2, 3, 3))))
 

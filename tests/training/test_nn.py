@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("device_session")
 
 
 @pytest.mark.parametrize(("call", "shapes"), CALLS, ids=[call for call, _ in CALLS])
+@pytest.mark.slow
 def test_a_functions_gradients_agree_with_finite_differences(call, shapes):
     check_gradients(lambda *tensors: run(call, F, tt.asarray, *tensors), operands(shapes))
 

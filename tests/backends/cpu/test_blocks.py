@@ -54,6 +54,7 @@ def test_cores_and_memory_follow_the_tightest_cgroup(files, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("block_elements", [7, 600, 1 << 14])
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.slow
 def test_a_sum_has_the_same_bits_read_in_place_strided_or_fused(block_elements, dtype, monkeypatch):
     monkeypatch.setattr("teletensor_service.backends.cpu.blocks.BLOCK_ELEMENTS", block_elements)
     backend, rng, dtype = CpuBackend(2), np.random.default_rng(0), np.dtype(dtype)
